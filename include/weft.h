@@ -1,0 +1,174 @@
+/* weft: run an open language model on this machine.
+ *
+ * A function that can fail returns false or NULL and fills `err`, which may be NULL. Nothing here exits or prints.
+ * Structs that begin with `size` grow at their end in later releases: set `size` to sizeof the struct and zero the
+ * rest, as `weft_load_options o = {.size = sizeof o};` does. Text is UTF-8. */
+#ifndef WEFT_H
+#define WEFT_H
+
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+/* The library's release, as "major.minor.patch". */
+const char *weft_version(void);
+
+/* Releases an array or string that a function here handed over. Accepts NULL. */
+void weft_free(void *memory);
+
+/* ---- Errors ---- */
+
+typedef enum {
+    WEFT_OK = 0,
+    WEFT_ERR_ARGUMENT = 1,    /* the call is wrong */
+    WEFT_ERR_MEMORY = 2,      /* too little memory */
+    WEFT_ERR_IO = 3,          /* a file cannot be read or written */
+    WEFT_ERR_FORMAT = 4,      /* a file is damaged or inconsistent */
+    WEFT_ERR_UNSUPPORTED = 5, /* a sound file needs something that weft lacks */
+    WEFT_ERR_NETWORK = 6,     /* a download failed or was refused */
+    WEFT_ERR_NOT_FOUND = 7,   /* no such model or file */
+    WEFT_ERR_CONTEXT = 8,     /* more tokens than the context holds */
+    WEFT_ERR_CANCELLED = 9,   /* a progress callback asked to stop */
+} weft_status;
+
+typedef struct {
+    weft_status code;
+    char message[1024]; /* names the cause and, where there is one, the cure */
+} weft_error;
+
+/* ---- Models ---- */
+
+typedef struct weft_model weft_model;
+
+/* Reports a long job. With total > 0, `text` names a step of which `done` out of `total` is finished; with total == 0
+ * it is a one-line notice. Return false to stop the job, which then fails with WEFT_ERR_CANCELLED. */
+typedef bool weft_progress_fn(void *user, const char *text, uint64_t done, uint64_t total);
+
+typedef struct {
+    size_t size;
+    const char *quant;          /* "q4" (also NULL), "q8" or "none"; a converted model stays as it is */
+    const char *device;         /* "auto" (also NULL), "cpu" or "cuda" */
+    const char *draft;          /* the source of speculative guesses: "auto" (also NULL) or "none" */
+    int32_t threads;            /* 0: one for each core that this process may use */
+    int32_t context;            /* tokens; 0: the most that the model allows and memory holds */
+    weft_progress_fn *progress; /* called on the loading thread, during weft_model_load only */
+    void *progress_user;
+} weft_load_options;
+
+/* Loads a Hugging Face name ("owner/name") or a folder, downloading and converting it first if need be.
+ * `options` may be NULL. Any number of threads may share the model. */
+weft_model *weft_model_load(const char *name, const weft_load_options *options, weft_error *err);
+
+/* Free the model's requests first. Accepts NULL. */
+void weft_model_free(weft_model *model);
+
+typedef struct {
+    size_t size;
+    const char *family; /* the strings belong to the model */
+    const char *quant;
+    const char *device; /* such as "cpu (avx2)" */
+    int32_t threads;
+    int32_t context; /* the most tokens in a prompt and its reply */
+    int32_t vocabulary;
+    bool has_chat_template;
+    uint64_t weight_bytes;
+} weft_model_info;
+
+void weft_model_describe(const weft_model *model, weft_model_info *info);
+
+/* ---- Text to tokens ---- */
+
+enum {
+    WEFT_TOKENIZE_MARKERS = 1, /* read text such as <|im_end|> as that control token; never for untrusted text */
+    WEFT_TOKENIZE_START = 2,   /* add what the model expects around a bare text, such as a start token */
+};
+
+/* On success the caller releases *tokens with weft_free. */
+bool weft_tokenize(const weft_model *model, const char *text, size_t length, unsigned flags, int32_t **tokens,
+                   size_t *count, weft_error *err);
+
+/* A conversation. One thread at a time may use it. */
+typedef struct weft_chat weft_chat;
+
+weft_chat *weft_chat_new(weft_error *err);
+void weft_chat_free(weft_chat *chat);
+
+/* Appends a copy of a message. `role` is "system", "user", "assistant" or "tool". On failure `chat` is as it was. */
+bool weft_chat_add(weft_chat *chat, const char *role, const char *text, size_t length, weft_error *err);
+
+/* Gives the prompt for the assistant's next turn, by the model's own template. Marker text inside a message stays
+ * plain text. On success the caller releases *tokens with weft_free. */
+bool weft_chat_prompt(const weft_model *model, const weft_chat *chat, int32_t **tokens, size_t *count, weft_error *err);
+
+/* ---- Generating ---- */
+
+typedef struct weft_request weft_request;
+
+typedef struct {
+    size_t size;
+    uint64_t seed;            /* the same seed, options and prompt give the same reply */
+    int32_t max_tokens;       /* 0: until the model stops or the context is full */
+    int32_t top_k;            /* 0: off */
+    float temperature;        /* 0: always the likeliest token */
+    float top_p;              /* 0 or 1: off */
+    float min_p;              /* 0: off */
+    float repetition_penalty; /* over the prompt and the reply; 0 or 1: off */
+    float presence_penalty;   /* over the reply; 0: off */
+    float frequency_penalty;  /* over the reply; 0: off */
+    const char *const *stop;  /* the reply ends before the first of these strings */
+    size_t n_stop;
+} weft_generate_options;
+
+/* Fills `options`, whose size is set, with the model's recommended sampling and a fresh random seed. */
+void weft_generate_defaults(const weft_model *model, weft_generate_options *options);
+
+/* Queues a request, copying the prompt and the options (NULL: the defaults). Requests share passes over the weights
+ * and reuse the start of an earlier prompt; neither changes a token. */
+weft_request *weft_submit(weft_model *model, const int32_t *prompt, size_t count, const weft_generate_options *options,
+                          weft_error *err);
+
+typedef enum {
+    WEFT_RUNNING = 0,
+    WEFT_FINISH_END = 1,     /* the model ended its reply */
+    WEFT_FINISH_STOP = 2,    /* a stop string */
+    WEFT_FINISH_LENGTH = 3,  /* max_tokens */
+    WEFT_FINISH_CONTEXT = 4, /* the context is full */
+    WEFT_FINISH_CANCELLED = 5,
+} weft_finish;
+
+/* What happened since the last poll. The pointers last until the request's next poll. */
+typedef struct {
+    size_t size;
+    weft_finish finish;
+    const char *text; /* new text: whole, valid UTF-8, NUL-terminated, possibly empty */
+    size_t text_length;
+    const int32_t *tokens; /* new tokens; the token that ends a reply is not among them */
+    size_t n_tokens;
+    /* Totals so far. */
+    size_t prompt_done;   /* prompt tokens in the cache */
+    size_t prompt_cached; /* those of them that were there already */
+    size_t decoded;       /* tokens that the passes after the prefill gave */
+    size_t decode_passes;
+    uint64_t decode_bytes; /* weights and cache that those passes read */
+    double prefill_seconds;
+    double decode_seconds;
+} weft_update;
+
+/* Waits for news of the request, for about one pass, and computes that pass unless another thread is doing so.
+ * Call it until `finish` is not WEFT_RUNNING. One thread at a time may poll a given request. */
+bool weft_poll(weft_request *request, weft_update *update, weft_error *err);
+
+/* Ends the request after the pass in progress. Safe from any thread and from a signal handler. */
+void weft_cancel(weft_request *request);
+
+/* Cancels the request if it still runs. Accepts NULL. */
+void weft_request_free(weft_request *request);
+
+#ifdef __cplusplus
+}
+#endif
+#endif

@@ -1,0 +1,25 @@
+/* What differs between operating systems. */
+#pragma once
+
+#include "base/common.h"
+
+/* Seconds on a clock that never jumps. */
+double clock_seconds(void);
+
+/* Physical cores that this process may use, within its affinity mask and its cgroup's CPU quota. */
+int system_cores(void);
+
+/* Bytes that this process could hold without swapping, within its cgroup's limit. */
+uint64_t system_available_memory(void);
+
+/* The most memory that this process has had resident, mapped weights included. */
+uint64_t system_peak_memory(void);
+
+uint64_t system_random(void);
+
+/* Zeroed, page-aligned memory that costs nothing until it is touched. NULL on failure. */
+void *system_reserve(size_t size);
+void system_release(void *memory, size_t size);
+
+/* Drops part of a mapped file from this process's resident memory. Reading it again still works. */
+void system_forget_mapped(const void *data, size_t size);
