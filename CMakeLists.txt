@@ -14,7 +14,8 @@ set(CMAKE_C_STANDARD 11)
 set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
 add_compile_definitions(_GNU_SOURCE WEFT_VERSION="${PROJECT_VERSION}")
 # Exactness needs every rounding to be the one that the source spells out.
-add_compile_options(-ffp-contract=off -fno-math-errno -Wall -Wextra -Wshadow -Wvla -Wstrict-prototypes)
+add_compile_options(-ffp-contract=off -fno-math-errno -Wall -Wextra -Wvla -Wstrict-prototypes
+                    $<IF:$<C_COMPILER_ID:GNU>,-Wshadow=local,-Wshadow>)
 if(WEFT_WERROR)
   add_compile_options(-Werror)
 endif()
