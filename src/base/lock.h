@@ -1,0 +1,11 @@
+/* Locks between processes, and between threads. The system releases one when its holder dies. */
+#pragma once
+
+#include "base/progress.h"
+
+/* Creates `file` if need be (not its folder) and waits until nobody else holds it, with a notice if that takes a
+ * moment. The file stays afterwards. On failure *descriptor is -1. */
+bool lock_acquire(int *descriptor, const char *file, progress p, weft_error *err);
+
+/* Accepts -1. */
+void lock_release(int descriptor);
