@@ -1,0 +1,214 @@
+/* Lists a model's files on the hub and chooses those that weft needs. */
+#include "store/hub_plan.h"
+
+#include "base/utf8.h"
+#include "store/hub_cache.h"
+#include "store/hub_settings.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+enum { MAX_LISTED_FILES = 200000, MAX_PAGES = 1000, MAX_REPLY_BYTES = 64 << 20 };
+static const int64_t MAX_FILE_BYTES = INT64_C(1) << 44; /* so that no sum of sizes overflows */
+
+static const json *get_json(hub_download *plan, const char *url, arena *memory, weft_error *err) {
+    bytes body = {0}, text = {0};
+    const json *value = NULL;
+    if (http_get_bytes(plan->http, url, MAX_REPLY_BYTES, &body, err)) {
+        utf8_append_saved(&text, bytes_text(&body), body.length, false);
+        if (file_check_not_placeholder(url, bytes_text(&text), text.length, NULL)) {
+            value = json_parse(memory, bytes_text(&text), text.length, err);
+            if (!value) error_prefix(err, "%.700s", url);
+        } else {
+            error_set(err, WEFT_ERR_NETWORK,
+                      "%.700s is a web page, not the hub's answer; check HF_ENDPOINT, or sign in to the network", url);
+        }
+    }
+    bytes_free(&body);
+    bytes_free(&text);
+    return value;
+}
+
+static bool fail_reply(const hub_download *plan, const char *what, weft_error *err) {
+    return FAIL(err, WEFT_ERR_NETWORK, "%s gave no valid %s for %s; check HF_ENDPOINT", hub_endpoint().text, what,
+                plan->name);
+}
+
+static const char *keep(hub_download *plan, const char *text) { return arena_copy(&plan->memory, text, strlen(text)); }
+
+/* ---- Listing ---- */
+
+static bool read_commit(hub_download *plan, weft_error *err) {
+    path url = path_format("%s/api/models/%s/revision/main", hub_endpoint().text, plan->name);
+    const json *info = get_json(plan, url.text, &plan->memory, err);
+    plan->commit = json_string(json_get(info, "sha"), "");
+    return info && (is_lowercase_hex(plan->commit, COMMIT_DIGITS) || fail_reply(plan, "commit", err));
+}
+
+static bool read_page(hub_download *plan, const json *page, bytes *files, weft_error *err) {
+    if (!json_is(page, JSON_ARRAY)) return fail_reply(plan, "list of files", err);
+    for (size_t i = 0; i < json_count(page); i++) {
+        const json *entry = json_at(page, i), *large = json_get(entry, "lfs");
+        if (strcmp(json_string(json_get(entry, "type"), ""), "file") != 0) continue;
+        const json *contents = json_present(large) ? large : entry;
+        int64_t size;
+        if (!json_integer(json_get(contents, "size"), &size) || size < 0 || size > MAX_FILE_BYTES)
+            return fail_reply(plan, "file size", err);
+        hub_file file = {.name = keep(plan, json_string(json_get(entry, "path"), "")),
+                         .hash = keep(plan, json_string(json_get(contents, "oid"), "")),
+                         .size = (uint64_t)size};
+        bytes_append(files, &file, sizeof file);
+        if (!file.name || !file.hash || files->failed) return FAIL_MEMORY(err);
+    }
+    return true;
+}
+
+static int compare_files(const void *a, const void *b) {
+    return strcmp(((const hub_file *)a)->name, ((const hub_file *)b)->name);
+}
+
+static bool read_listing(hub_download *plan, weft_error *err) {
+    path url = path_format("%s/api/models/%s/tree/%s?recursive=true&expand=false", hub_endpoint().text, plan->name,
+                           plan->commit);
+    bytes files = {0};
+    bool ok = true;
+    for (int pages = 1; ok && *url.text; pages++, url = http_next_page(plan->http)) {
+        arena memory = {0};
+        const json *page = get_json(plan, url.text, &memory, err);
+        ok = page && read_page(plan, page, &files, err);
+        arena_free(&memory);
+        plan->n_listed = files.length / sizeof(hub_file);
+        if (ok && (plan->n_listed > MAX_LISTED_FILES || pages > MAX_PAGES))
+            ok = FAIL(err, WEFT_ERR_UNSUPPORTED,
+                      "the list of files of %s passes the limit of %d files or %d pages; download the model with "
+                      "another tool and give weft its folder",
+                      plan->name, MAX_LISTED_FILES, MAX_PAGES);
+    }
+    if (ok) {
+        plan->listed = (hub_file *)arena_copy(&plan->memory, bytes_text(&files), files.length);
+        plan->files = arena_alloc(&plan->memory, plan->n_listed + 1, sizeof *plan->files);
+        ok = (plan->listed && plan->files) || FAIL_MEMORY(err);
+    }
+    if (ok) qsort(plan->listed, plan->n_listed, sizeof *plan->listed, compare_files);
+    bytes_free(&files);
+    return ok;
+}
+
+hub_file *plan_lookup(const hub_download *plan, const char *name) {
+    return bsearch(&(hub_file){.name = name}, plan->listed, plan->n_listed, sizeof *plan->listed, compare_files);
+}
+
+bool plan_file_url(const hub_download *plan, const hub_file *file, bytes *url, weft_error *err) {
+    bytes_truncate(url, 0);
+    bytes_printf(url, "%s/%s/resolve/%s/", hub_endpoint().text, plan->name, plan->commit);
+    http_append_escaped(url, file->name);
+    return !url->failed || FAIL_MEMORY(err);
+}
+
+/* ---- Choosing. Each kind of model has one function that calls `choose`; fetching knows nothing of kinds. ---- */
+
+/* Accepts NULL, and a file that is chosen already. */
+static void choose(hub_download *plan, hub_file *file, bool is_weights) {
+    if (!file || file->chosen) return;
+    file->chosen = true;
+    plan->files[plan->n_files++] = *file;
+    plan->total_bytes += file->size;
+    if (is_weights) plan->weight_bytes += file->size;
+}
+
+static const json *read_json_file(hub_download *plan, const hub_file *file, weft_error *err) {
+    bytes url = {0};
+    const json *value = plan_file_url(plan, file, &url, err) ? get_json(plan, url.data, &plan->memory, err) : NULL;
+    bytes_free(&url);
+    return value;
+}
+
+static bool choose_shards(hub_download *plan, hub_file *index_file, weft_error *err) {
+    const json *index = read_json_file(plan, index_file, err), *map = shard_map(index);
+    if (!index) return false;
+    if (!map)
+        return FAIL(err, WEFT_ERR_FORMAT,
+                    "%s: " SHARD_INDEX_FILE " does not name files of the model; tell its publisher", plan->name);
+    choose(plan, index_file, false);
+    for (size_t i = 0; i < map->length; i++) {
+        hub_file *shard = plan_lookup(plan, map->members[i].value.text);
+        if (!shard)
+            return FAIL(err, WEFT_ERR_FORMAT, "%s lacks the shard %.200s; its upload may be unfinished, so try later",
+                        plan->name, map->members[i].value.text);
+        choose(plan, shard, true);
+    }
+    return true;
+}
+
+static bool lists_suffix(const hub_download *plan, const char *suffix) {
+    for (size_t i = 0; i < plan->n_listed; i++)
+        if (has_suffix(plan->listed[i].name, suffix)) return true;
+    return false;
+}
+
+static bool fail_no_weights(const hub_download *plan, weft_error *err) {
+    const char *cure = "choose a model that has " SINGLE_WEIGHTS_FILE " or its shards";
+    if (lists_suffix(plan, ".gguf")) cure = "it holds GGUF files, so name the model that they were made from";
+    else if (plan_lookup(plan, "adapter_config.json")) cure = "it is an adapter, so merge it into its base model first";
+    else if (lists_suffix(plan, ".bin")) cure = "save it again with transformers, and give weft that folder";
+    return FAIL(err, WEFT_ERR_UNSUPPORTED, "%s has no safetensors weights; %s", plan->name, cure);
+}
+
+static bool choose_safetensors(hub_download *plan, weft_error *err) {
+    hub_file *config = plan_lookup(plan, CONFIG_FILE), *single = plan_lookup(plan, SINGLE_WEIGHTS_FILE),
+             *index = plan_lookup(plan, SHARD_INDEX_FILE);
+    if (!single && !index) return fail_no_weights(plan, err);
+    if (!config)
+        return FAIL(err, WEFT_ERR_UNSUPPORTED, "%s has no " CONFIG_FILE "; choose a model in the transformers layout",
+                    plan->name);
+    plan->config = read_json_file(plan, config, err);
+    if (!plan->config) return false;
+    for (size_t i = 0; i < COMPANION_COUNT; i++) choose(plan, plan_lookup(plan, companion_files[i].name), false);
+    choose(plan, config, false);
+    choose(plan, single, true);
+    return single || choose_shards(plan, index, err);
+}
+
+/* Last, because the hub hides the hashes of a gated model, and reading its config gives the better message. */
+static bool check_hashes(const hub_download *plan, weft_error *err) {
+    for (size_t i = 0; i < plan->n_files; i++) {
+        const char *hash = plan->files[i].hash;
+        if (!is_lowercase_hex(hash, SHA1_DIGITS) && !is_lowercase_hex(hash, SHA256_DIGITS))
+            return fail_reply(plan, "checksum", err);
+    }
+    return true;
+}
+
+/* ---- The plan ---- */
+
+bool hub_plan(const char *name, hub_download **out, weft_error *err) {
+    *out = NULL;
+    if (!hub_name_valid(name))
+        return FAIL(err, WEFT_ERR_ARGUMENT, "\"%.200s\" is not a model name; one has the form owner/name", name);
+    if (hub_offline())
+        return FAIL(err, WEFT_ERR_NETWORK, "%s is not %s %s, and HF_HUB_OFFLINE is set; unset it to download the model",
+                    name, is_folder(cache_model_folder(name).text) ? "complete in" : "in", hub_cache_folder().text);
+    hub_download *plan = calloc(1, sizeof *plan);
+    if (!plan) return FAIL_MEMORY(err);
+    plan->name = keep(plan, name);
+    plan->http = plan->name || FAIL_MEMORY(err) ? http_open(plan->name, err) : NULL;
+    if (!plan->http || !read_commit(plan, err) || !read_listing(plan, err) || !choose_safetensors(plan, err) ||
+        !check_hashes(plan, err)) {
+        hub_plan_free(plan);
+        return false;
+    }
+    *out = plan;
+    return true;
+}
+
+const json *hub_plan_config(const hub_download *plan) { return plan->config; }
+const char *hub_plan_commit(const hub_download *plan) { return plan->commit; }
+uint64_t hub_plan_total_bytes(const hub_download *plan) { return plan->total_bytes; }
+uint64_t hub_plan_weight_bytes(const hub_download *plan) { return plan->weight_bytes; }
+
+void hub_plan_free(hub_download *plan) {
+    if (!plan) return;
+    http_close(plan->http);
+    arena_free(&plan->memory);
+    free(plan);
+}
