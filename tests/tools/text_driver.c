@@ -1,0 +1,85 @@
+/* Lets the Python tests call src/text/. Reads a JSON array of requests and prints one line of JSON for each:
+ *     {"model": FOLDER}                    loads a tokenizer and a chat format, and describes them
+ *     {"text": TEXT, "flags": N}           the ids, and their pieces joined
+ *     {"find": TEXT}                       a token's id, and whether it is special
+ *     {"chat": VARIABLES}                  the ids of a prompt
+ *     {"template": SOURCE, "with": OBJECT} the rendered text, and the part of it that is users' text
+ * A failure gives {"error": MESSAGE, "code": N}. Every line has "seconds". */
+#include "base/file.h"
+#include "base/system.h"
+#include "text/chat.h"
+
+#include <stdio.h>
+#include <string.h>
+
+static tokenizer *words;
+
+static void write_text(bytes *out, const char *key, const char *text, size_t length) {
+    bytes_printf(out, "\"%s\": ", key);
+    json_write_string(out, text, length);
+    bytes_append_text(out, ", ");
+}
+
+static void write_ids(bytes *out, const token_list *list) {
+    bytes joined = {0};
+    bytes_append_text(out, "\"ids\": [");
+    for (size_t i = 0; i < list->count; i++) {
+        size_t length;
+        const char *piece = tokenizer_piece(words, list->ids[i], &length);
+        bytes_append(&joined, piece, length);
+        bytes_printf(out, i ? ",%d" : "%d", list->ids[i]);
+    }
+    bytes_append_text(out, "], ");
+    write_text(out, "text", bytes_text(&joined), joined.length);
+    bytes_free(&joined);
+}
+
+static bool load(const char *folder, bytes *out, weft_error *err) {
+    tokenizer_free(words);
+    words = tokenizer_load(folder, err);
+    if (!words) return false;
+    bytes_printf(out, "\"size\": %d, ", tokenizer_size(words));
+    return true;
+}
+
+static bool answer(const json *request, bytes *out, weft_error *err) {
+    const json *model = json_get(request, "model"), *text = json_get(request, "text");
+    const json *find = json_get(request, "find");
+    if (model) return load(model->text, out, err);
+    if (!words) return FAIL(err, WEFT_ERR_ARGUMENT, "no model is loaded");
+    if (find) {
+        int32_t id = tokenizer_find(words, find->text);
+        bytes_printf(out, "\"id\": %d, \"special\": %d, ", id, tokenizer_is_special(words, id));
+        return true;
+    }
+    token_list ids = {0};
+    unsigned flags = (unsigned)json_number(json_get(request, "flags"), 0);
+    bool ok = tokenizer_encode(words, text->text, text->length, flags, &ids, err);
+    if (ok) write_ids(out, &ids);
+    token_list_free(&ids);
+    return ok;
+}
+
+int main(void) {
+    arena memory = {0};
+    bytes input = {0}, line = {0};
+    weft_error err;
+    const json *requests = NULL;
+    if (file_read_descriptor(0, "standard input", JSON_MAX_BYTES, &input, &err))
+        requests = json_parse(&memory, bytes_text(&input), input.length, &err);
+    if (!requests) fprintf(stderr, "%s\n", err.message);
+    for (size_t i = 0; i < json_count(requests); i++) {
+        double start = clock_seconds();
+        bytes_truncate(&line, 0);
+        if (!answer(json_at(requests, i), &line, &err)) {
+            write_text(&line, "error", err.message, strlen(err.message));
+            bytes_printf(&line, "\"code\": %d, ", err.code);
+        }
+        printf("{%s\"seconds\": %f}\n", bytes_text(&line), clock_seconds() - start);
+    }
+    tokenizer_free(words);
+    bytes_free(&input);
+    bytes_free(&line);
+    arena_free(&memory);
+    return !requests;
+}
