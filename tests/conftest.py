@@ -1,0 +1,71 @@
+"""Fixtures of the end-to-end tests. WEFT_BUILD names the folder that holds the program."""
+
+import functools
+import os
+import subprocess
+from pathlib import Path
+
+import pytest
+import tiny_models
+
+PROGRAM = Path(os.environ.get("WEFT_BUILD", Path(__file__).parents[1] / "build")).resolve() / "weft"
+SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
+TIME_LIMIT = 240
+
+
+class Weft:
+    """Runs the program with a WEFT_HOME of its own. In `env`, None unsets a variable."""
+
+    def __init__(self, home):
+        self.home = home
+        self.env = {"WEFT_HOME": home}
+
+    def start(self, *args, env=None, **options):
+        merged = os.environ | self.env | (env or {})
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+        return subprocess.Popen(
+            [PROGRAM, *map(str, args)],
+            env={key: str(value) for key, value in merged.items() if value is not None},
+            **pipes | options,
+        )
+
+    def __call__(self, *args, stdin="", env=None, check=True, **options):
+        """`stdin` is text or bytes. The result's stdout and stderr are text, and must be valid UTF-8."""
+        with self.start(*args, env=env, **options) as process:
+            try:
+                out, err = process.communicate(stdin.encode() if isinstance(stdin, str) else stdin, TIME_LIMIT)
+            finally:
+                process.kill()
+        result = subprocess.CompletedProcess(process.args, process.returncode, out.decode(), err.decode())
+        # Even where a failure is expected, a crash is not. `make sanitize` gives its findings a status of their own.
+        assert result.returncode in ((0,) if check else (0, 1, 2)), f"status {result.returncode}\n{result.stderr}"
+        return result
+
+
+@pytest.fixture
+def weft(tmp_path):
+    return Weft(tmp_path / "weft home")
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    """tiny("qwen3") is the folder of that row of tiny_models.MODELS. Tests share it: copy it before changing it."""
+    root = tmp_path_factory.mktemp("tiny models")
+    return functools.cache(lambda name: tiny_models.write_model(root / name, name))
+
+
+@pytest.fixture(scope="session")
+def smollm(tmp_path_factory):
+    """The folder of the real SmolLM2-135M-Instruct, in the user's Hugging Face cache."""
+    result = Weft(tmp_path_factory.mktemp("home"))("pull", SMOLLM, "--quant", "none", check=False)
+    unreachable = "cannot download" in result.stderr or "HF_HUB_OFFLINE" in result.stderr
+    if result.returncode != 0 and unreachable and os.environ.get("CI") != "true":
+        pytest.skip(f"the hub is out of reach: {result.stderr.strip()}")
+    assert result.returncode == 0, result.stderr
+    return Path(result.stdout.rstrip("\n"))
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if "smollm" in item.fixturenames:
+            item.add_marker(pytest.mark.real_model)

@@ -1,0 +1,89 @@
+"""Records what transformers computes in f32 for each tiny model and for SmolLM2-135M, in tests/fixtures/logits/.
+
+Each is recorded twice: plainly, and with keys (after RoPE) and values rounded to f16, as weft's cache holds them.
+Prints how far that rounding moves the logits. Name models as arguments to record only those.
+"""
+
+import sys
+import tempfile
+from pathlib import Path
+
+import numpy as np
+import torch
+from huggingface_hub import snapshot_download
+from tokenizers import Tokenizer
+from transformers import AutoModelForCausalLM, DynamicCache
+
+TESTS = Path(__file__).resolve().parents[1]
+sys.path.insert(0, str(TESTS))
+
+import tiny_models  # noqa: E402
+from logit_summary import summarise  # noqa: E402
+
+TINY_TOKENS = 300  # past every tiny model's unscaled context
+TEXT = """<|im_start|>system
+You explain how things work, briefly.<|im_end|>
+<|im_start|>user
+Why does a loom need a shuttle, and how long would 12 metres of cloth take?<|im_end|>
+<|im_start|>assistant
+A loom holds one set of threads, the warp, under tension. Raising every second thread opens a gap, and the shuttle \
+carries the other thread, the weft, through it. Then the two halves of the warp change places, a comb beats the new \
+row against the last, and the shuttle goes back. Nothing but friction holds the cloth together.
+
+At 20 rows to the centimetre, 12 metres need 24,000 rows. A weaver who manages 40 rows a minute is done in 600 \
+minutes, which is 10 hours, not counting the day spent threading the loom. In code:
+
+```python
+def hours(metres, rows_per_cm=20, rows_per_minute=40):
+    rows = metres * 100 * rows_per_cm
+    return rows / rows_per_minute / 60
+```
+
+The French call the shuttle « navette », the Germans „Schiffchen“, and in Japanese it is 杼. The first two mean \
+"little boat", after its shape. 🧵<|im_end|>
+"""
+
+
+class HalfCache(DynamicCache):
+    def update(self, keys, values, *args, **kwargs):
+        return super().update(keys.half().float(), values.half().float(), *args, **kwargs)
+
+
+def load(folder):
+    model, report = AutoModelForCausalLM.from_pretrained(
+        folder, dtype=torch.float32, attn_implementation="eager", output_loading_info=True
+    )
+    assert not any(report.values()), report  # a misnamed tensor would silently get default values
+    return model
+
+
+def record(name, folder, ids):
+    model = load(folder)
+    with torch.no_grad():
+        plain, half = (
+            model(torch.tensor([ids]), cache=kind(config=model.config)).logits[0].numpy()
+            for kind in (DynamicCache, HalfCache)
+        )
+    arrays = {"ids": np.array(ids, np.int32), "shape": plain.shape, "fingerprint": tiny_models.fingerprint(folder)}
+    for kind, logits in {"plain": plain, "half": half}.items():
+        arrays |= {f"{kind}_{key}": value for key, value in summarise(logits).items()}
+    np.savez_compressed(TESTS / "fixtures" / "logits" / f"{name}.npz", **arrays)
+    moved = np.abs(half - plain).max() / plain.max()
+    assert moved > 0, "the model did not use the rounding cache"
+    print(f"{name}: {len(ids)} tokens, largest logit {plain.max():.2f}, an f16 cache moves logits by {moved:.1e} of it")
+
+
+def main(names):
+    for name in names or [*tiny_models.MODELS, "smollm"]:
+        if name == "smollm":
+            files = ["*.json", "model.safetensors"]
+            folder = Path(snapshot_download("HuggingFaceTB/SmolLM2-135M-Instruct", allow_patterns=files))
+            record(name, folder, Tokenizer.from_file(str(folder / "tokenizer.json")).encode(TEXT).ids)
+            continue
+        ids = tiny_models.random_integers(name, TINY_TOKENS, tiny_models.MODELS[name].config["vocab_size"])
+        with tempfile.TemporaryDirectory() as scratch:
+            record(name, tiny_models.write_model(Path(scratch), name), ids.tolist())
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:])
