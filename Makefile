@@ -1,0 +1,94 @@
+# A front end for CMake.
+#
+#   make              build build/weft
+#   make run          install what is missing, build, and let a small model answer (MODEL=..., PROMPT=...)
+#   make test         install what is missing, build, and run every test
+#   make core         build build/core/weft, which needs no libraries
+#   make sanitize     run the tests under ASan and UBSan, and those of threads under TSan
+#   make lint         check the formatting, and run clang-tidy, ruff and mypy
+#   make references   record the tests' references again from transformers, tokenizers and Jinja2
+#   make clean
+#
+# WERROR=ON makes warnings errors. JOBS, BUILD, CMAKE_FLAGS and PYTEST_FLAGS do as they say.
+
+BUILD ?= build
+JOBS ?= $(shell nproc 2>/dev/null || getconf _NPROCESSORS_ONLN)
+WERROR ?= OFF
+MODEL = HuggingFaceTB/SmolLM2-135M-Instruct
+PROMPT = Explain in two sentences what a loom does.
+
+MAKEFLAGS += --no-print-directory
+.NOTPARALLEL:
+.PHONY: all run test core sanitize lint references clean
+
+PACKAGES = sh scripts/packages
+
+# $(call configure,FOLDER,OPTIONS), and likewise below.
+configure = cmake -S . -B "$1" --log-level=WARNING -DWEFT_WERROR=$(WERROR) $2 $(CMAKE_FLAGS) >/dev/null
+compile = $(call configure,$1,$2) && MAKEFLAGS=--no-print-directory cmake --build "$1" --parallel $(JOBS)
+ctest = cd "$1" && $(LAUNCHER) ctest --output-on-failure --no-tests=error --parallel $(JOBS) $2
+pytest = WEFT_BUILD="$1" $(LAUNCHER) "$$($(PACKAGES) python)" -m pytest -q $2 $(PYTEST_FLAGS)
+
+# $(call venv,FOLDER,REQUIREMENTS). The copy of the list says that its installation finished.
+venv = cmp -s $2 "$1/installed.txt" || { "$$($(PACKAGES) venv-python)" -m venv --clear "$1" && \
+	"$1/bin/python" -m pip install --quiet --disable-pip-version-check -r $2 && cp $2 "$1/installed.txt"; }
+
+# A variable's text as one shell word, whatever quotes or dollar signs it holds.
+quoted = '$(subst ','\'',$(value $1))'
+
+# $(call sources,TESTS): the project's files that pass those tests of find, each ended by a NUL.
+sources = find . \( -name '.?*' -o -name CMakeFiles -o -path ./build -o -path "./$(BUILD)" \
+	-o -type d -exec test -e '{}/pyvenv.cfg' \; \) -prune -o -type f \( $1 \) -print0
+
+all:
+	@$(PACKAGES) check build
+	@$(call compile,$(BUILD),-DWEFT_TESTS=OFF)
+
+run:
+	@$(PACKAGES) install build
+	@$(call compile,$(BUILD),-DWEFT_TESTS=OFF) >&2
+	@"$(BUILD)/weft" run $(call quoted,MODEL) $(call quoted,PROMPT)
+
+test:
+	@$(PACKAGES) install build test
+	@$(call compile,$(BUILD),-DWEFT_TESTS=ON)
+	@$(call ctest,$(BUILD))
+	@$(call pytest,$(BUILD))
+
+core:
+	@$(PACKAGES) check core
+	@$(call compile,$(BUILD)/core,-DWEFT_CORE_ONLY=ON)
+
+# A finding must not pass for weft's own status 1.
+sanitize: export ASAN_OPTIONS = exitcode=99:allocator_may_return_null=1
+sanitize: export UBSAN_OPTIONS = exitcode=99:print_stacktrace=1
+# Older sanitizers crash at random under the wide address randomisation of newer kernels.
+sanitize: LAUNCHER = $(shell setarch -R true 2>/dev/null && echo setarch -R)
+sanitize:
+	@$(PACKAGES) install build test
+	@$(call compile,$(BUILD)/asan,-DWEFT_TESTS=ON -DWEFT_SANITIZE=address$(COMMA)undefined)
+	@$(call ctest,$(BUILD)/asan)
+	@$(call pytest,$(BUILD)/asan,-m 'not real_model')
+	@$(call compile,$(BUILD)/tsan,-DWEFT_TESTS=ON -DWEFT_SANITIZE=thread)
+	@$(call ctest,$(BUILD)/tsan,-L threads)
+COMMA = ,
+
+lint:
+	@$(PACKAGES) install build test lint venv
+	@$(call venv,$(BUILD)/venv-lint,scripts/lint-requirements.txt)
+	@$(call sources,-name '*.[ch]') | xargs -0 clang-format --dry-run --Werror
+	@$(call sources,-name '*.py') | xargs -0 "$(BUILD)/venv-lint/bin/ruff" check
+	@$(call sources,-name '*.py') | xargs -0 "$(BUILD)/venv-lint/bin/ruff" format --check
+	@$(call sources,-name '*.py' ! -path './tests/*') | xargs -0 -r "$(BUILD)/venv-lint/bin/python" -m mypy --strict
+	@$(call configure,$(BUILD)/tidy,-DWEFT_TESTS=ON)
+	@$(call sources,-name '*.c') | xargs -0 -n 1 -P $(JOBS) clang-tidy --quiet -p "$(BUILD)/tidy"
+
+references:
+	@$(PACKAGES) install venv
+	@$(call venv,$(BUILD)/venv-references,tests/references/requirements.txt)
+	@for script in tests/references/*.py; do \
+		echo "$$script" && "$(BUILD)/venv-references/bin/python" "$$script" || exit; \
+	done
+
+clean:
+	rm -rf "$(BUILD)"
