@@ -11,12 +11,14 @@
 #
 # WERROR=ON makes warnings errors. JOBS, BUILD, CMAKE_FLAGS and PYTEST_FLAGS do as they say.
 
-BUILD ?= build
+BUILD = build
 JOBS ?= $(shell nproc 2>/dev/null || getconf _NPROCESSORS_ONLN)
 WERROR ?= OFF
 MODEL = HuggingFaceTB/SmolLM2-135M-Instruct
 PROMPT = Explain in two sentences what a loom does.
 
+unexport MODEL PROMPT # exporting would expand a "$" in them
+MAKEOVERRIDES =
 MAKEFLAGS += --no-print-directory
 .NOTPARALLEL:
 .PHONY: all run test core sanitize lint references clean
