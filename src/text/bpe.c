@@ -3,16 +3,16 @@
 #include <string.h>
 
 bool bpe_init(bpe *b, int32_t size, size_t n_merges, weft_error *err) {
-    *b = (bpe){.size = size, .index_mask = hash_slots((size_t)size) - 1};
+    *b = (bpe){.size = size};
     memset(b->byte_ids, -1, sizeof b->byte_ids);
     b->pieces = calloc((size_t)size + 1, sizeof *b->pieces);
-    b->index = calloc(b->index_mask + 1, sizeof *b->index);
-    return (b->pieces && b->index && pair_map_init(&b->merges, n_merges)) || FAIL_MEMORY(err);
+    return (b->pieces && pair_map_init(&b->index, (size_t)size) && pair_map_init(&b->merges, n_merges)) ||
+           FAIL_MEMORY(err);
 }
 
 void bpe_free(bpe *b) {
     free(b->pieces);
-    free(b->index);
+    free(b->index.entries);
     free(b->merges.entries);
     bytes_free(&b->text);
     bytes_free(&b->merging);
@@ -46,17 +46,29 @@ static bool append_unspelled(bytes *out, const char *spelling, size_t length) {
     return true;
 }
 
-static int32_t *index_slot(const bpe *b, const char *text, size_t length) {
-    for (size_t i = hash_bytes(text, length);; i++) {
-        int32_t *slot = &b->index[i & b->index_mask];
-        if (!*slot) return slot;
-        bpe_piece piece = b->pieces[*slot - 1];
-        if (piece.length == length && !memcmp(b->text.data + piece.offset, text, length)) return slot;
+/* Up to seven bytes are their own key, which spares most lookups two cache misses. Longer pieces are hashed. */
+static uint64_t piece_key(const char *text, size_t length) {
+    if (length > 7) return hash_bytes(text, length) | 1ull << 63;
+    uint64_t key = 1;
+    for (size_t i = 0; i < length; i++) key = key << 8 | (uint8_t)text[i];
+    return key;
+}
+
+/* The piece's entry, or the unused one where it belongs, and the key for that. */
+static pair_entry *index_slot(const bpe *b, const char *text, size_t length, uint64_t *key) {
+    for (*key = piece_key(text, length);; *key = (*key + 1) | 1ull << 63) {
+        pair_entry *entry = pair_map_slot(&b->index, *key);
+        if (!entry->key || length <= 7) return entry;
+        bpe_piece piece = b->pieces[entry->first];
+        if (piece.length == length && !memcmp(b->text.data + piece.offset, text, length)) return entry;
     }
 }
 
 int32_t bpe_find(const bpe *b, const char *text, size_t length) {
-    return length == 1 ? b->byte_ids[(uint8_t)*text] : *index_slot(b, text, length) - 1;
+    if (length == 1) return b->byte_ids[(uint8_t)*text];
+    uint64_t key;
+    const pair_entry *entry = index_slot(b, text, length, &key);
+    return entry->key ? entry->first : -1;
 }
 
 bool bpe_set_piece(bpe *b, int32_t id, const char *text, size_t length, weft_error *err) {
@@ -77,7 +89,9 @@ bool bpe_add_token(bpe *b, int32_t id, const char *spelling, size_t length, weft
     length = b->text.length - start;
     b->pieces[id] = (bpe_piece){(uint32_t)start, (uint32_t)length};
     if (length == 1) b->byte_ids[(uint8_t)*raw] = id;
-    else *index_slot(b, raw, length) = id + 1;
+    uint64_t key;
+    pair_entry *entry = index_slot(b, raw, length, &key);
+    *entry = (pair_entry){.key = key, .first = id};
     return true;
 }
 

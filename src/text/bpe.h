@@ -13,8 +13,7 @@ typedef struct {
     int32_t size;
     bpe_piece *pieces; /* [size], into `text` */
     bytes text;
-    int32_t *index; /* a hash table from a piece to its id + 1 */
-    size_t index_mask;
+    pair_map index;        /* a piece to its id */
     int32_t byte_ids[256]; /* -1: the vocabulary lacks this byte, and it is dropped */
     pair_map merges;       /* (left, right) to (rank, merged id) */
     int32_t n_merges;

@@ -1,4 +1,4 @@
-/* A hash table from two numbers to two numbers, of a size fixed in advance. */
+/* A hash table from a 64-bit key, usually two numbers, to two numbers, of a size fixed in advance. */
 #pragma once
 
 #include "base/common.h"
@@ -15,15 +15,9 @@ typedef struct {
     size_t mask;
 } pair_map;
 
-/* The number of slots, a power of two, that holds `count` entries at most two thirds full. */
-static inline size_t hash_slots(size_t count) {
-    size_t slots = 2;
-    while (slots <= count + count / 2) slots *= 2;
-    return slots;
-}
-
 static inline bool pair_map_init(pair_map *map, size_t most_entries) {
-    map->mask = hash_slots(most_entries) - 1;
+    map->mask = 1;
+    while (map->mask < most_entries + most_entries / 2) map->mask = map->mask * 2 + 1; /* at most two thirds full */
     map->entries = calloc(map->mask + 1, sizeof *map->entries);
     return map->entries != NULL;
 }

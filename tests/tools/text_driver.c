@@ -8,11 +8,13 @@
 #include "base/file.h"
 #include "base/system.h"
 #include "text/chat.h"
+#include "text/jinja.h"
 
 #include <stdio.h>
 #include <string.h>
 
 static tokenizer *words;
+static chat_format *format;
 
 static void write_text(bytes *out, const char *key, const char *text, size_t length) {
     bytes_printf(out, "\"%s\": ", key);
@@ -36,17 +38,39 @@ static void write_ids(bytes *out, const token_list *list) {
 
 static bool load(const char *folder, bytes *out, weft_error *err) {
     tokenizer_free(words);
+    chat_format_free(format);
     words = tokenizer_load(folder, err);
-    if (!words) return false;
-    bytes_printf(out, "\"size\": %d, ", tokenizer_size(words));
+    format = words ? chat_format_load(folder, err) : NULL;
+    if (!format) return false;
+    bytes_printf(out, "\"size\": %d, \"has_template\": %d, ", tokenizer_size(words), chat_format_has_template(format));
+    const char *end = chat_format_end_token(format);
+    if (end) write_text(out, "end_token", end, strlen(end));
     return true;
+}
+
+static bool render(const json *source, const json *variables, bytes *out, weft_error *err) {
+    arena memory = {0};
+    marked result;
+    const jinja_template *tree = jinja_parse(&memory, source->text, source->length, err);
+    bool ok = tree && jinja_render(tree, (jinja_variables){.user = variables}, &memory, &result, err);
+    if (ok) {
+        bytes user = {0};
+        for (size_t i = 0; i < result.length; i++)
+            if (result.from_user[i]) bytes_append(&user, result.text + i, 1);
+        write_text(out, "text", result.text, result.length);
+        write_text(out, "user_text", bytes_text(&user), user.length);
+        bytes_free(&user);
+    }
+    arena_free(&memory);
+    return ok;
 }
 
 static bool answer(const json *request, bytes *out, weft_error *err) {
     const json *model = json_get(request, "model"), *text = json_get(request, "text");
-    const json *find = json_get(request, "find");
+    const json *find = json_get(request, "find"), *source = json_get(request, "template");
     if (model) return load(model->text, out, err);
-    if (!words) return FAIL(err, WEFT_ERR_ARGUMENT, "no model is loaded");
+    if (source) return render(source, json_get(request, "with"), out, err);
+    if (!format) return FAIL(err, WEFT_ERR_ARGUMENT, "no model is loaded");
     if (find) {
         int32_t id = tokenizer_find(words, find->text);
         bytes_printf(out, "\"id\": %d, \"special\": %d, ", id, tokenizer_is_special(words, id));
@@ -54,7 +78,8 @@ static bool answer(const json *request, bytes *out, weft_error *err) {
     }
     token_list ids = {0};
     unsigned flags = (unsigned)json_number(json_get(request, "flags"), 0);
-    bool ok = tokenizer_encode(words, text->text, text->length, flags, &ids, err);
+    bool ok = text ? tokenizer_encode(words, text->text, text->length, flags, &ids, err)
+                   : chat_encode(format, words, json_get(request, "chat"), &ids, err);
     if (ok) write_ids(out, &ids);
     token_list_free(&ids);
     return ok;
@@ -78,6 +103,7 @@ int main(void) {
         printf("{%s\"seconds\": %f}\n", bytes_text(&line), clock_seconds() - start);
     }
     tokenizer_free(words);
+    chat_format_free(format);
     bytes_free(&input);
     bytes_free(&line);
     arena_free(&memory);
