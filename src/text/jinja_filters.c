@@ -118,19 +118,26 @@ static value absolute(jinja_run *r, const arguments *a) {
 
 /* ---- On sequences ---- */
 
-/* An index, or names joined by dots. None is the item itself. */
-static value follow(jinja_run *r, value item, value path) {
+static value item_or(jinja_run *r, value v, value key, value fallback) {
+    value item = get_item(r, v, key);
+    return item.type == VALUE_UNDEFINED && fallback.type != VALUE_NONE ? fallback : item;
+}
+
+/* The path is an index, or names joined by dots. None is the item itself. */
+static value follow_or(jinja_run *r, value item, value path, value fallback) {
     if (path.type == VALUE_NONE) return item;
-    if (path.type != VALUE_STRING) return get_item(r, item, path);
+    if (path.type != VALUE_STRING) return item_or(r, item, path, fallback);
     for (marked rest = path.string;;) {
         size_t dot = string_search(r, rest, marked_plain("."));
         marked name = marked_slice(rest, 0, MIN(dot, rest.length));
         bool numeric = name.length && name.text[0] >= '0' && name.text[0] <= '9';
-        item = get_item(r, item, numeric ? parse_number(r, name) : string_value(name));
+        item = item_or(r, item, numeric ? parse_number(r, name) : string_value(name), fallback);
         if (dot == SIZE_MAX) return item;
         rest = marked_slice(rest, dot + 1, rest.length);
     }
 }
+
+static value follow(jinja_run *r, value item, value path) { return follow_or(r, item, path, none_value()); }
 
 static value follow_each(jinja_run *r, value items, value path, bool keep_case) {
     value keys = empty_list(VALUE_LIST);
@@ -229,11 +236,9 @@ static value map(jinja_run *r, const arguments *a) {
     for (size_t i = 0; i < items.count; i++) {
         value item = items.items[i];
         if (a->positional.count) item = call_named(r, jinja_filters, a, 0, item);
-        else {
-            value fallback = argument(r, a, 0, "default", none_value());
-            item = follow(r, item, required_argument(r, a, 0, "attribute"));
-            if (item.type == VALUE_UNDEFINED && fallback.type != VALUE_NONE) item = fallback;
-        }
+        else
+            item =
+                follow_or(r, item, required_argument(r, a, 0, "attribute"), argument(r, a, 0, "default", none_value()));
         list_push(r, &mapped, item);
     }
     return mapped;

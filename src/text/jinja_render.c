@@ -90,6 +90,7 @@ static flow execute_for(jinja_run *r, scope *outer, const jinja_node *node, valu
     scope *s = new_scope(r, outer);
     bool completed_a_pass = false; /* to Jinja's `else`, a pass that is cut short does not count */
     for (size_t i = 0; loop_reaches(r, l, i); i++) {
+        jinja_spend(r, 3);
         l->index = i;
         dict_clear(&s->variables);
         dict_set(r, &s->variables, text_value("loop"), (value){.type = VALUE_LOOP, .loop = l});

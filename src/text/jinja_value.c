@@ -136,7 +136,7 @@ void list_extend(jinja_run *r, value *list, const value *more, size_t count) {
     jinja_spend(r, count);
     if (!can_extend(list->room, list->count, count)) {
         list->room = new_room(r, 2 * list->count + count + 1, sizeof *more);
-        if (list->count) memcpy(list->room + 1, list->items, list->count * sizeof *more);
+        if (list->items) memcpy(list->room + 1, list->items, list->count * sizeof *more);
     }
     value *items = (value *)(list->room + 1);
     memcpy(items + list->count, more, count * sizeof *more);

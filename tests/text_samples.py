@@ -1,6 +1,7 @@
 """The texts on which tokenizers are compared."""
 
 import random
+import zlib
 
 SAMPLES = [
     "",
@@ -39,3 +40,10 @@ def fuzzed(count: int, seed: int) -> list[str]:
         return chr(rng.choice([rng.randrange(0x700), rng.randrange(0x2000, 0xA000), rng.randrange(0x1F000, 0x1FB00)]))
 
     return ["".join(fragment() for _ in range(rng.randint(1, 10))) for _ in range(count)]
+
+
+def fingerprint(ids: list[int]) -> int:
+    return zlib.crc32(str(ids).encode())
+
+
+FUZZED = fuzzed(400, seed=1)
