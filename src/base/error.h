@@ -13,4 +13,7 @@ void error_prefix(weft_error *err, const char *format, ...) __attribute__((forma
 #define FAIL_IN(...) (error_prefix(__VA_ARGS__), error_false())
 #define FAIL_MEMORY(err) FAIL(err, WEFT_ERR_MEMORY, "out of memory; close other programs or use a smaller model")
 
+/* The same for a function that returns a pointer. */
+#define NULL_MEMORY(err) (FAIL_MEMORY(err), NULL)
+
 static inline bool error_false(void) { return false; }

@@ -1,0 +1,34 @@
+/* A device: its memory and its table of operations. One thread at a time may use it. */
+#pragma once
+
+#include "backend/ops.h"
+#include "base/error.h"
+
+typedef struct backend backend;
+
+struct backend {
+    char name[64];
+    int threads;
+
+    /* Releases every buffer too. */
+    void (*destroy)(backend *b);
+    /* Zeroed. NULL when memory runs out. */
+    buffer *(*allocate)(backend *b, uint64_t size);
+    /* Sets m->data to weights that lie as quant/weights.h says. `data` must outlive the backend, which may borrow it.
+     */
+    bool (*place)(backend *b, matrix *m, const void *data);
+    /* Enqueued like an operation, but `data` is free to change on return. */
+    void (*write)(backend *b, buffer *to, const void *data, uint64_t size);
+    /* Waits for all enqueued work, and reports any of it that failed. */
+    bool (*read)(backend *b, void *data, buffer *from, uint64_t size, weft_error *err);
+    uint64_t (*available_memory)(backend *b);
+    /* Reads the buffer once as fast as the device can, for the roofline. Returns the seconds taken. */
+    double (*time_reading)(backend *b, buffer *from, uint64_t size);
+
+#define DECLARE_OP(op) void (*op)(backend * b, const op_##op *arguments);
+    FOR_EACH_OP(DECLARE_OP)
+#undef DECLARE_OP
+};
+
+/* `device` is "auto" (or NULL), "cpu" or "cuda". 0 threads means one for each usable core. */
+backend *backend_open(const char *device, int threads, weft_error *err);

@@ -1,0 +1,300 @@
+/* Attention over pages, for token trees.
+ *
+ * A page holds each head's keys as [dim][slot] and its values as [slot][dim], so that both products are plain running
+ * sums, over dims and over positions. The softmax works in spans of absolute positions: each span starts from zero, and
+ * spans merge in order. A guess's scores are gathered along its path into position order first. So a node gets the
+ * very bits that it would get as a committed token. */
+#include "backend/cpu/cpu.h"
+
+enum {
+    SPAN = 4 * PAGE_TOKENS,
+    TILE_QUERIES = 48,
+    SCORE_STRIDE = SPAN + PAGE_TOKENS + MAX_LANES, /* holds a span or all guesses; odd in lines, to spread cache sets */
+};
+_Static_assert((int)MAX_GUESSES <= SPAN && HEAD_DIM_STEP % MAX_LANES == 0, "a row of scores");
+
+static half *keys_in(const kv_layer *cache, int page, int head) {
+    half *first = (half *)buffer_at(cache->first_page, (uint64_t)page * cache->page_stride);
+    return first + head * cache->head_dim * 2 * PAGE_TOKENS;
+}
+
+static half *values_in(const kv_layer *cache, int page, int head) {
+    return keys_in(cache, page, head) + cache->head_dim * PAGE_TOKENS;
+}
+
+static const int32_t *pages_of(const batch *b, const batch_tree *tree) {
+    return (const int32_t *)b->pages + tree->first_page;
+}
+
+/* ---- Positions and the cache ---- */
+
+static void angles_row(const void *job, int row, int thread) {
+    (void)thread;
+    const op_angles *op = ((const cpu_job *)job)->op;
+    float *out = row_in(op->out, row, 2 * op->n_pairs);
+    for (int i = 0; i < op->n_pairs; i++) {
+        float angle = (float)((const batch_row *)op->batch.rows)[row].position * floats_in(op->frequencies)[i];
+        out[i] = cosf(angle) * op->magnitude;
+        out[i + op->n_pairs] = sinf(angle) * op->magnitude;
+    }
+}
+
+void cpu_angles(backend *b, const op_angles *op) { cpu_run(b, angles_row, op, op->batch.n_rows); }
+
+static void norm_and_turn(const kernels *k, const op_attend *op, float *restrict x, buffer *norm, int row) {
+    int n = op->n_pairs;
+    const float *cosine = row_in(op->angles, row, 2 * n), *sine = cosine + n;
+    if (norm) k->normalize(x, x, floats_in(norm), op->cache.head_dim, op->epsilon);
+    for (int i = 0; i < n; i++) {
+        float a = x[i], b = x[i + n];
+        x[i] = a * cosine[i] - b * sine[i];
+        x[i + n] = b * cosine[i] + a * sine[i];
+    }
+}
+
+static void store_head(const void *job, int head, int thread) {
+    (void)thread;
+    const kernels *k = &((const cpu_job *)job)->cpu->k;
+    const op_attend *op = ((const cpu_job *)job)->op;
+    int dim = op->cache.head_dim;
+    for (int row = 0; row < op->batch.n_rows; row++) {
+        const batch_row *r = (const batch_row *)op->batch.rows + row;
+        int page = pages_of(&op->batch, (const batch_tree *)op->batch.trees + r->tree)[r->slot / PAGE_TOKENS];
+        int place = r->slot % PAGE_TOKENS, index = row * op->cache.n_heads + head;
+        half key[MAX_HEAD_DIM], *keys = keys_in(&op->cache, page, head);
+        norm_and_turn(k, op, row_in(op->k, index, dim), op->k_norm, row);
+        k->to_halves(key, row_in(op->k, index, dim), dim);
+        for (int i = 0; i < dim; i++) keys[i * PAGE_TOKENS + place] = key[i];
+        k->to_halves(values_in(&op->cache, page, head) + place * dim, row_in(op->v, index, dim), dim);
+    }
+}
+
+static void move_head(const void *job, int head, int thread) {
+    (void)thread;
+    const op_move_slots *op = ((const cpu_job *)job)->op;
+    const kv_layer *cache = &op->cache;
+    const int32_t *moves = (const int32_t *)op->moves;
+    for (int m = 0; m < moves[0]; m++) {
+        int from = moves[1 + 2 * m], to = moves[2 + 2 * m], dim = cache->head_dim;
+        const half *key = keys_in(cache, from / PAGE_TOKENS, head) + from % PAGE_TOKENS;
+        half *new_key = keys_in(cache, to / PAGE_TOKENS, head) + to % PAGE_TOKENS;
+        for (int i = 0; i < dim; i++) new_key[i * PAGE_TOKENS] = key[i * PAGE_TOKENS];
+        memcpy(values_in(cache, to / PAGE_TOKENS, head) + to % PAGE_TOKENS * dim,
+               values_in(cache, from / PAGE_TOKENS, head) + from % PAGE_TOKENS * dim, (size_t)dim * sizeof(half));
+    }
+}
+
+void cpu_move_slots(backend *b, const op_move_slots *op) { cpu_run(b, move_head, op, op->cache.n_heads); }
+
+/* ---- One span for one tile of queries ---- */
+
+/* Queries of one tree that read the same cache head. They are numbered row by row, then head by head. */
+typedef struct {
+    const kernels *k;
+    const op_attend *op;
+    const batch_tree *tree;
+    int head, first, count, group;
+    int n_spans; /* that any of them sees */
+} query_tile;
+
+/* A softmax in progress is, for each query, a row of floats: the weighted values, then these. */
+enum { LARGEST, WEIGHT, EXTRAS = MAX_LANES };
+
+typedef struct {
+    float queries[TILE_QUERIES * MAX_HEAD_DIM];
+    float scores[TILE_QUERIES][SCORE_STRIDE];       /* by position within the span */
+    float guess_scores[TILE_QUERIES][SCORE_STRIDE]; /* by slot, from the start of the first page with a guess */
+    float partial[TILE_QUERIES * (MAX_HEAD_DIM + EXTRAS)], total[TILE_QUERIES * (MAX_HEAD_DIM + EXTRAS)];
+} attention_scratch;
+_Static_assert(sizeof(attention_scratch) <= THREAD_SCRATCH_BYTES, "scratch");
+
+static int row_of(const query_tile *t, int query) { return t->tree->first_row + (t->first + query) / t->group; }
+static const batch_row *node_of(const query_tile *t, int query) {
+    return (const batch_row *)t->op->batch.rows + row_of(t, query);
+}
+
+/* The query's place among all heads of all rows. */
+static int index_of(const query_tile *t, int query) {
+    return row_of(t, query) * t->op->n_query_heads + t->head * t->group + (t->first + query) % t->group;
+}
+
+static void load_queries(const query_tile *t, attention_scratch *s) {
+    int dim = t->op->cache.head_dim;
+    float scale = 1 / sqrtf((float)dim);
+    for (int q = 0; q < t->count; q++) {
+        float *query = s->queries + q * dim;
+        memcpy(query, row_in(t->op->q, index_of(t, q), dim), (size_t)dim * sizeof *query);
+        norm_and_turn(t->k, t->op, query, t->op->q_norm, row_of(t, q));
+        for (int i = 0; i < dim; i++) query[i] *= scale;
+    }
+}
+
+/* Scores the whole pages that hold slots first..end; `first` begins a page. */
+static void score_slots(const query_tile *t, const float *queries, float (*scores)[SCORE_STRIDE], int first, int end) {
+    const kv_layer *cache = &t->op->cache;
+    const int32_t *pages = pages_of(&t->op->batch, t->tree);
+    for (int slot = first; slot < end; slot += PAGE_TOKENS) {
+        for (int q = 0; q < t->count; q++) memset(&scores[q][slot - first], 0, PAGE_TOKENS * sizeof(float));
+        t->k->multiply_halves(&(half_product){.c = &scores[0][slot - first],
+                                              .a = queries,
+                                              .b = keys_in(cache, pages[slot / PAGE_TOKENS], t->head),
+                                              .c_stride = SCORE_STRIDE,
+                                              .a_stride = cache->head_dim,
+                                              .rows = t->count,
+                                              .depth = cache->head_dim,
+                                              .width = PAGE_TOKENS,
+                                              .next = slot + PAGE_TOKENS < end
+                                                          ? keys_in(cache, pages[slot / PAGE_TOKENS + 1], t->head)
+                                                          : values_in(cache, pages[first / PAGE_TOKENS], t->head)});
+    }
+}
+
+/* Adds the values of slots first..end in order. Cached values are finite, so a weight of zero changes no bit. */
+static void add_values(const query_tile *t, float *partial, float (*weights)[SCORE_STRIDE], int first, int end) {
+    const kv_layer *cache = &t->op->cache;
+    const int32_t *pages = pages_of(&t->op->batch, t->tree);
+    int dim = cache->head_dim, n_slots = t->tree->n_committed + t->tree->n_guesses;
+    for (int slot = first; slot < end;) {
+        int page = slot / PAGE_TOKENS, next = (page + 1) * PAGE_TOKENS;
+        t->k->multiply_halves(&(half_product){.c = partial,
+                                              .a = &weights[0][slot - (first - first % PAGE_TOKENS)],
+                                              .b = values_in(cache, pages[page], t->head) + slot % PAGE_TOKENS * dim,
+                                              .c_stride = dim + EXTRAS,
+                                              .a_stride = SCORE_STRIDE,
+                                              .rows = t->count,
+                                              .depth = MIN(next, end) - slot,
+                                              .width = dim,
+                                              .next = next < end ? values_in(cache, pages[page + 1], t->head)
+                                                      : next < n_slots
+                                                          ? keys_in(cache, pages[page + 1], t->head)
+                                                          : keys_in(cache, pages[0], (t->head + 1) % cache->n_heads)});
+        slot = next;
+    }
+}
+
+/* Swaps the entries of a guess's path between position order and slot order, within the span at `start`. */
+static void move_path(const query_tile *t, int query, int start, float *by_position, float *by_slot, bool gather) {
+    const batch_row *node = node_of(t, query);
+    const int32_t *parents = (const int32_t *)t->op->batch.parents + t->tree->first_guess;
+    int committed = t->tree->n_committed, at = node->position - start;
+    for (int guess = node->slot - committed; guess >= 0 && at >= 0; guess = parents[guess], at--) {
+        if (at >= SPAN) continue;
+        if (gather) by_position[at] = by_slot[committed % PAGE_TOKENS + guess];
+        else by_slot[committed % PAGE_TOKENS + guess] = by_position[at];
+    }
+}
+
+static void attend_span(const query_tile *t, attention_scratch *s, int span, float *partial) {
+    int dim = t->op->cache.head_dim, start = span * SPAN, committed = t->tree->n_committed;
+    int slots_end = node_of(t, t->count - 1)->slot + 1, end = MIN(MIN(committed, slots_end), start + SPAN);
+    bool guesses = slots_end > committed && start + SPAN > committed;
+    score_slots(t, s->queries, s->scores, start, end);
+    if (guesses) score_slots(t, s->queries, s->guess_scores, committed - committed % PAGE_TOKENS, slots_end);
+    memset(partial, 0, (size_t)(t->count * (dim + EXTRAS)) * sizeof *partial);
+    for (int q = 0; q < t->count; q++) {
+        float *scores = s->scores[q], *extras = partial + q * (dim + EXTRAS) + dim;
+        int seen = MAX(0, MIN(node_of(t, q)->position + 1 - start, SPAN)), padded = ROUND_UP(seen, MAX_LANES);
+        if (guesses) move_path(t, q, start, scores, s->guess_scores[q], true);
+        for (int i = seen; i < padded; i++) scores[i] = -INFINITY;
+        for (int i = padded; i < end - start; i++) scores[i] = 0;
+        if (seen) extras[WEIGHT] = t->k->exponentiate(scores, padded, &extras[LARGEST]);
+        if (!guesses) continue;
+        memset(&s->guess_scores[q][committed % PAGE_TOKENS], 0, (size_t)(slots_end - committed) * sizeof(float));
+        move_path(t, q, start, scores, s->guess_scores[q], false);
+    }
+    add_values(t, partial, s->scores, start, end);
+    /* Parents come before their children, so along any path slot order is position order. */
+    if (guesses) add_values(t, partial, s->guess_scores, committed, slots_end);
+}
+
+static void merge_span(const query_tile *t, float *restrict total, const float *restrict partial) {
+    int dim = t->op->cache.head_dim;
+    for (int q = 0; q < t->count; q++, total += dim + EXTRAS, partial += dim + EXTRAS) {
+        if (partial[dim + WEIGHT] == 0) continue; /* past this query's position */
+        float largest = MAX(total[dim + LARGEST], partial[dim + LARGEST]);
+        float old = expf(total[dim + LARGEST] - largest), new = expf(partial[dim + LARGEST] - largest);
+        for (int i = 0; i < dim; i++) total[i] = total[i] * old + partial[i] * new;
+        total[dim + WEIGHT] = total[dim + WEIGHT] * old + partial[dim + WEIGHT] * new;
+        total[dim + LARGEST] = largest;
+    }
+}
+
+static void store_outputs(const query_tile *t, const float *total) {
+    int dim = t->op->cache.head_dim;
+    for (int q = 0; q < t->count; q++, total += dim + EXTRAS) {
+        float *out = row_in(t->op->out, index_of(t, q), dim), factor = 1 / total[dim + WEIGHT];
+        for (int i = 0; i < dim; i++) out[i] = total[i] * factor;
+    }
+}
+
+/* ---- Sharing out the work ---- */
+
+static int tiles_in(const op_attend *op, const batch_tree *tree) {
+    return CEIL_DIV(tree->n_rows * (op->n_query_heads / op->cache.n_heads), TILE_QUERIES) * op->cache.n_heads;
+}
+
+static query_tile tile_numbered(const cpu *c, const op_attend *op, int number) {
+    query_tile t = {.k = &c->k, .op = op, .tree = (const batch_tree *)op->batch.trees};
+    while (number >= tiles_in(op, t.tree)) number -= tiles_in(op, t.tree++);
+    int per_head = tiles_in(op, t.tree) / op->cache.n_heads;
+    t.group = op->n_query_heads / op->cache.n_heads;
+    t.head = number / per_head;
+    t.first = number % per_head * TILE_QUERIES;
+    t.count = MIN(TILE_QUERIES, t.tree->n_rows * t.group - t.first);
+    for (int q = 0; q < t.count; q++) t.n_spans = MAX(t.n_spans, node_of(&t, q)->position / SPAN + 1);
+    return t;
+}
+
+/* With too few tiles to go round, threads share each tile's spans, and leave them in the shared scratch to merge. */
+typedef struct {
+    const op_attend *op;
+    int parts;            /* of each tile; 1 if the spans are not shared */
+    int spans, span_size; /* the most in any tile; floats for each */
+} attention_plan;
+
+static float *stored_span(const cpu *c, const attention_plan *plan, int tile, int span) {
+    return (float *)c->shared_scratch + (size_t)(tile * plan->spans + span) * (size_t)plan->span_size;
+}
+
+static void attend_part(const void *job, int item, int thread) {
+    const cpu *c = ((const cpu_job *)job)->cpu;
+    const attention_plan *plan = ((const cpu_job *)job)->op;
+    int tile = item / plan->parts, part = item % plan->parts;
+    query_tile t = tile_numbered(c, plan->op, tile);
+    attention_scratch *s = cpu_scratch(c, thread);
+    load_queries(&t, s);
+    for (int span = t.n_spans * part / plan->parts; span < t.n_spans * (part + 1) / plan->parts; span++)
+        attend_span(&t, s, span, stored_span(c, plan, tile, span));
+}
+
+static void attend_tile(const void *job, int tile, int thread) {
+    const cpu *c = ((const cpu_job *)job)->cpu;
+    const attention_plan *plan = ((const cpu_job *)job)->op;
+    query_tile t = tile_numbered(c, plan->op, tile);
+    attention_scratch *s = cpu_scratch(c, thread);
+    bool stored = plan->parts > 1;
+    float *total = stored ? stored_span(c, plan, tile, 0) : s->total;
+    if (!stored) load_queries(&t, s), attend_span(&t, s, 0, total);
+    for (int span = 1; span < t.n_spans; span++) {
+        if (!stored) attend_span(&t, s, span, s->partial);
+        merge_span(&t, total, stored ? stored_span(c, plan, tile, span) : s->partial);
+    }
+    store_outputs(&t, total);
+}
+
+void cpu_attend(backend *b, const op_attend *op) {
+    attention_plan plan = {.op = op, .parts = 1};
+    int tiles = 0, wanted = b->threads > 1 ? 4 * b->threads : 1;
+    for (int i = 0; i < op->batch.n_trees; i++) {
+        const batch_tree *tree = (const batch_tree *)op->batch.trees + i;
+        int queries = MIN(TILE_QUERIES, tree->n_rows * (op->n_query_heads / op->cache.n_heads));
+        tiles += tiles_in(op, tree);
+        plan.spans = MAX(plan.spans, CEIL_DIV(tree->n_committed + tree->n_guesses, SPAN));
+        plan.span_size = MAX(plan.span_size, queries * (op->cache.head_dim + EXTRAS));
+    }
+    if (tiles && (size_t)tiles * (size_t)plan.spans * (size_t)plan.span_size * sizeof(float) <= SHARED_SCRATCH_BYTES)
+        plan.parts = MIN(plan.spans, CEIL_DIV(wanted, tiles));
+    cpu_run(b, store_head, op, op->cache.n_heads);
+    if (plan.parts > 1) cpu_run(b, attend_part, &plan, tiles * plan.parts);
+    cpu_run(b, attend_tile, &plan, tiles);
+}

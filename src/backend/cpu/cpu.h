@@ -1,0 +1,44 @@
+/* The CPU backend. Its buffers are plain pointers, and an operation is done when its call returns. */
+#pragma once
+
+#include "backend/backend.h"
+#include "backend/cpu/kernels.h"
+#include "base/bytes.h"
+#include "base/threads.h"
+
+backend *cpu_open(int threads, weft_error *err);
+
+/* The rest is for the backend's own files. */
+
+enum { THREAD_SCRATCH_BYTES = 512 << 10, SHARED_SCRATCH_BYTES = 16 << 20 };
+
+typedef struct {
+    backend base;
+    kernels k;
+    thread_pool *pool;
+    bytes allocations;
+    uint8_t *thread_scratch; /* THREAD_SCRATCH_BYTES for each thread, the task's own */
+    void *shared_scratch;    /* the operation's own */
+} cpu;
+
+static inline void *cpu_scratch(const cpu *c, int thread) {
+    return c->thread_scratch + (size_t)thread * THREAD_SCRATCH_BYTES;
+}
+
+/* What a task gets: the backend and the operation's arguments. */
+typedef struct {
+    const cpu *cpu;
+    const void *op;
+} cpu_job;
+
+static inline void cpu_run(backend *b, thread_task *task, const void *op, int n_items) {
+    const cpu *c = (const cpu *)b;
+    thread_pool_run(c->pool, task, &(cpu_job){c, op}, n_items);
+}
+
+static inline float *floats_in(buffer *b) { return (float *)b; }
+static inline float *row_in(buffer *b, int row, int cols) { return floats_in(b) + (size_t)row * (size_t)cols; }
+
+#define DECLARE_OP(op) void cpu_##op(backend *b, const op_##op *arguments);
+FOR_EACH_OP(DECLARE_OP)
+#undef DECLARE_OP

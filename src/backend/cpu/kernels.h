@@ -1,0 +1,89 @@
+/* The CPU's inner loops: a table filled with plain C, then overwritten by the best instruction set at hand.
+ * Within one table, no result depends on how many tokens or rows a call is given. */
+#pragma once
+
+#include "base/error.h"
+#include "base/half.h"
+#include "quant/weights.h"
+
+enum { TILE_TOKENS = 8, TILE_COLS = MAX_BLOCK_COLS, MAX_LANES = 16, Q4_PANEL_BLOCK = 34 * PANEL_ROWS };
+
+/* One token's group of inputs. They lie as [token / TILE_TOKENS][group][token % TILE_TOKENS]. */
+typedef struct {
+    int8_t codes[GROUP_COLS];
+    float scale;
+    int32_t q4_start;           /* cancels q4's code offset, in the form that this table's accumulators start from */
+    float sums32[2], sums16[4]; /* of the rounded values, for other types' offsets */
+} input_group;
+
+/* Up to TILE_COLS columns of a panel of any integer type, unpacked. */
+typedef struct {
+    _Alignas(64) uint8_t codes[TILE_COLS / 4][PANEL_ROWS][4];
+    float scale[TILE_COLS / SCALE_COLS][PANEL_ROWS]; /* one entry for each of the type's scale_cols columns */
+    float offset[TILE_COLS / SCALE_COLS][PANEL_ROWS];
+} weight_tile;
+
+enum { PREFETCH_DISTANCE = 4096 };
+
+/* Asks for the line at base + offset, which may lie past the end of anything. */
+static inline void prefetch(const void *base, size_t offset) {
+    __builtin_prefetch((const void *)((uintptr_t)base + offset), 0, 2); /* NOLINT(performance-no-int-to-ptr) */
+}
+
+/* Memory to fetch while computing: `step` more bytes for each group of columns. */
+typedef struct {
+    const uint8_t *base;
+    size_t offset, step;
+} lookahead;
+
+typedef float panel_sums[PANEL_ROWS]; /* one token's outputs */
+
+/* c[row][0..width) += a[row][k] * b[k][0..width), for k = 0, 1, ... in turn. `width` is a multiple of MAX_LANES. */
+typedef struct {
+    float *c;
+    const float *a;
+    const half *b;
+    int c_stride, a_stride, rows, depth, width;
+    const half *next; /* the b of a later call, to prefetch */
+} half_product;
+
+typedef struct {
+    /* out = x / rms(x) * weight; may work in place. */
+    void (*normalize)(float *out, const float *x, const float *weight, int n, float epsilon);
+    /* Scales and rotates (unless `channel_scales` is NULL) and rounds; writes out[0], out[TILE_TOKENS], ... */
+    void (*round_inputs)(input_group *out, const float *x, const float *channel_scales, int groups);
+
+    /* out[token] += the product, for up to TILE_TOKENS tokens, group by group. */
+    void (*multiply_q4)(panel_sums *out, const uint8_t *panel, const input_group *x, int groups, int tokens,
+                        lookahead ahead);
+    void (*unpack)(weight_tile *out, weight_type type, const uint8_t *panel_blocks, int groups);
+    void (*multiply_tile)(panel_sums *out, weight_type type, const weight_tile *tile, const input_group *x, int groups,
+                          int tokens, lookahead ahead);
+    /* out[token][0..rows) = the product, for up to PANEL_ROWS rows of a float type and x[tokens][cols]. */
+    void (*multiply_floats)(panel_sums *out, weight_type type, const uint8_t *weights, int rows, int cols,
+                            const float *x, int tokens);
+
+    /* gate = silu(gate) * up; n is a multiple of MAX_LANES. */
+    void (*silu_multiply)(float *gate, const float *up, int n);
+    /* x = exp(x - *largest); returns the sum. n is a multiple of MAX_LANES, and trailing -inf's change nothing. */
+    float (*exponentiate)(float *x, int n, float *largest);
+    void (*multiply_halves)(const half_product *p);
+    /* As half_from_float; n is a multiple of MAX_LANES. */
+    void (*to_halves)(half *out, const float *x, int n);
+
+    /* The exclusive or of all 32-bit words, read as `streams` (1, 2 or 4) parts at once; size is a multiple of 1024. */
+    uint32_t (*read_memory)(const uint8_t *data, size_t size, int streams);
+} kernels;
+
+typedef enum { ISA_C, ISA_AVX2, ISA_AVX512, ISA_AVX512_VNNI, N_ISAS } instruction_set;
+
+extern const char *const isa_names[N_ISAS];
+
+/* The best that this CPU has, within the cap in WEFT_CPU. Those below it work too. */
+bool isa_choose(instruction_set *isa, weft_error *err);
+kernels kernels_for(instruction_set isa);
+
+void kernels_fill_c(kernels *k);
+void kernels_fill_avx2(kernels *k);
+void kernels_fill_avx512(kernels *k);
+void kernels_fill_avx512_vnni(kernels *k);

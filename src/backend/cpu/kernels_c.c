@@ -1,0 +1,155 @@
+/* Every kernel in plain C: the explanation, the oracle for the checker, and the fallback for other CPUs. */
+#include "backend/cpu/kernels.h"
+
+#include "quant/rounding.h"
+
+static float dot(const float *a, const float *b, int n) {
+    float lanes[MAX_LANES] = {0}, sum = 0;
+    int i = 0;
+    for (; i + MAX_LANES <= n; i += MAX_LANES)
+        for (int lane = 0; lane < MAX_LANES; lane++) lanes[lane] += a[i + lane] * b[i + lane];
+    for (; i < n; i++) sum += a[i] * b[i];
+    for (int lane = 0; lane < MAX_LANES; lane++) sum += lanes[lane];
+    return sum;
+}
+
+static void normalize(float *out, const float *x, const float *weight, int n, float epsilon) {
+    float factor = 1 / sqrtf(dot(x, x, n) / (float)n + epsilon);
+    for (int i = 0; i < n; i++) out[i] = x[i] * factor * weight[i];
+}
+
+static void round_inputs(input_group *out, const float *x, const float *channel_scales, int groups) {
+    for (int g = 0; g < groups; g++, out += TILE_TOKENS) {
+        float values[GROUP_COLS], largest = 0x1p-60f;
+        for (int i = 0, col = g * GROUP_COLS; i < GROUP_COLS; i++, col++)
+            values[i] = channel_scales ? x[col] * channel_scales[col] : x[col];
+        if (channel_scales) hadamard(values);
+        for (int i = 0; i < GROUP_COLS; i++) largest = MAX(largest, fabsf(values[i]));
+        int sums[4] = {0};
+        for (int i = 0; i < GROUP_COLS; i++) {
+            out->codes[i] = (int8_t)lrintf(values[i] * (127 / largest));
+            sums[i / 16] += out->codes[i];
+        }
+        out->scale = largest / 127;
+        out->q4_start = 0;
+        for (int i = 0; i < 4; i++) out->sums16[i] = (float)sums[i] * out->scale;
+        for (int i = 0; i < 2; i++) out->sums32[i] = out->sums16[2 * i] + out->sums16[2 * i + 1];
+    }
+}
+
+static void multiply_q4(panel_sums *out, const uint8_t *panel, const input_group *x, int groups, int tokens,
+                        lookahead ahead) {
+    (void)ahead;
+    for (int g = 0; g < groups; g++, panel += Q4_PANEL_BLOCK, x += TILE_TOKENS) {
+        for (int row = 0; row < PANEL_ROWS; row++) {
+            int16_t weights[GROUP_COLS];
+            for (int word = 0; word < 8; word++)
+                for (int i = 0; i < 4; i++) {
+                    int packed = panel[(word * PANEL_ROWS + row) * 4 + i];
+                    weights[word * 8 + i] = (int16_t)((packed & 15) - 8);
+                    weights[word * 8 + i + 4] = (int16_t)((packed >> 4) - 8);
+                }
+            float scale = load_half(panel + 32 * PANEL_ROWS + 2 * row);
+            for (int t = 0; t < tokens; t++) {
+                int32_t sum = 0;
+                for (int i = 0; i < GROUP_COLS; i++) sum += weights[i] * x[t].codes[i];
+                out[t][row] += (float)sum * (scale * x[t].scale);
+            }
+        }
+    }
+}
+
+static void unpack(weight_tile *out, weight_type type, const uint8_t *panel_blocks, int groups) {
+    const weight_format *format = &weight_formats[type];
+    for (int col = 0; col < groups * GROUP_COLS; col += format->block_cols) {
+        for (int row = 0; row < PANEL_ROWS; row++) {
+            uint8_t block[MAX_BLOCK_BYTES];
+            decoded_block decoded;
+            panel_get_block(type, panel_blocks, row, block);
+            format->decode(block, &decoded);
+            for (int i = 0; i < format->block_cols; i += 4)
+                memcpy(out->codes[(col + i) / 4][row], decoded.codes + i, 4);
+            for (int i = 0; i < format->block_cols; i += format->scale_cols) {
+                out->scale[(col + i) / format->scale_cols][row] = decoded.scale[i / SCALE_COLS];
+                out->offset[(col + i) / format->scale_cols][row] = decoded.offset[i / SCALE_COLS];
+            }
+        }
+        panel_blocks += format->block_bytes * PANEL_ROWS;
+    }
+}
+
+static void multiply_tile(panel_sums *out, weight_type type, const weight_tile *tile, const input_group *x, int groups,
+                          int tokens, lookahead ahead) {
+    (void)ahead;
+    int span = weight_formats[type].scale_cols;
+    for (int t = 0; t < tokens; t++) {
+        for (int col = 0; col < groups * GROUP_COLS; col += span) {
+            const input_group *in = &x[col / GROUP_COLS * TILE_TOKENS + t];
+            int first = col % GROUP_COLS;
+            int32_t sums[PANEL_ROWS] = {0};
+            for (int i = 0; i < span; i += 4)
+                for (int row = 0; row < PANEL_ROWS; row++)
+                    for (int j = 0; j < 4; j++)
+                        sums[row] += tile->codes[(col + i) / 4][row][j] * in->codes[first + i + j];
+            float input_sum = span == 16 ? in->sums16[first / 16] : in->sums32[first / 32];
+            for (int row = 0; row < PANEL_ROWS; row++)
+                out[t][row] += (float)sums[row] * (tile->scale[col / span][row] * in->scale) -
+                               tile->offset[col / span][row] * input_sum;
+        }
+    }
+}
+
+static void multiply_floats(panel_sums *out, weight_type type, const uint8_t *weights, int rows, int cols,
+                            const float *x, int tokens) {
+    enum { PIECE = 512 };
+    for (int row = 0; row < rows; row++) {
+        for (int t = 0; t < tokens; t++) out[t][row] = 0;
+        for (int col = 0; col < cols; col += PIECE) {
+            float piece[PIECE];
+            int n = MIN(PIECE, cols - col);
+            floats_read(type, weights + weight_row_bytes(type, row * cols + col), (size_t)n, piece);
+            for (int t = 0; t < tokens; t++) out[t][row] += dot(piece, x + t * cols + col, n);
+        }
+    }
+}
+
+static void silu_multiply(float *gate, const float *up, int n) {
+    for (int i = 0; i < n; i++) gate[i] = gate[i] / (1 + expf(-gate[i])) * up[i];
+}
+
+static float exponentiate(float *x, int n, float *largest) {
+    float sum = 0;
+    *largest = x[0];
+    for (int i = 1; i < n; i++) *largest = MAX(*largest, x[i]);
+    for (int i = 0; i < n; i++) sum += x[i] = expf(x[i] - *largest);
+    return sum;
+}
+
+static void multiply_halves(const half_product *p) {
+    for (int k = 0; k < p->depth; k++) {
+        for (int col = 0; col < p->width; col += MAX_LANES) {
+            float b[MAX_LANES];
+            for (int i = 0; i < MAX_LANES; i++) b[i] = half_to_float(p->b[k * p->width + col + i]);
+            for (int row = 0; row < p->rows; row++) {
+                float a = p->a[row * p->a_stride + k], *c = p->c + row * p->c_stride + col;
+                for (int i = 0; i < MAX_LANES; i++) c[i] += a * b[i];
+            }
+        }
+    }
+}
+
+static void to_halves(half *out, const float *x, int n) {
+    for (int i = 0; i < n; i++) out[i] = half_from_float(x[i]);
+}
+
+static uint32_t read_memory(const uint8_t *data, size_t size, int streams) {
+    (void)streams;
+    uint32_t all = 0;
+    for (size_t i = 0; i < size; i += 4) all ^= load_u32(data + i);
+    return all;
+}
+
+void kernels_fill_c(kernels *k) {
+    *k = (kernels){normalize,     round_inputs, multiply_q4,     unpack,    multiply_tile, multiply_floats,
+                   silu_multiply, exponentiate, multiply_halves, to_halves, read_memory};
+}

@@ -1,0 +1,113 @@
+/* The operations around weight matrices: lookup, preparing inputs, and products. */
+#include "backend/cpu/panels.h"
+#include "quant/rounding.h"
+
+_Static_assert(2 * sizeof(float) * (MAX_HIDDEN + MAX_BLOCK_COLS) <= THREAD_SCRATCH_BYTES, "embed_row");
+
+static void embed_row(const void *job, int row, int thread) {
+    const op_embed *op = ((const cpu_job *)job)->op;
+    int token = ((const batch_row *)op->batch.rows)[row].token, cols = op->table.cols;
+    float *values = cpu_scratch(((const cpu_job *)job)->cpu, thread), *more = values + ROUND_UP(cols, MAX_BLOCK_COLS);
+    weight_read_row(op->table.type, (const uint8_t *)op->table.data, cols, token, values);
+    if (op->remainder.data) {
+        weight_read_row(op->remainder.type, (const uint8_t *)op->remainder.data, cols, token, more);
+        for (int i = 0; i < ROUND_UP(cols, GROUP_COLS); i++) values[i] += more[i];
+    }
+    if (op->channel_scales) {
+        for (int i = 0; i < cols; i += GROUP_COLS) hadamard(values + i);
+        for (int i = 0; i < cols; i++) values[i] *= floats_in(op->channel_scales)[i];
+    }
+    memcpy(row_in(op->out, row, cols), values, (size_t)cols * sizeof *values);
+}
+
+void cpu_embed(backend *b, const op_embed *op) { cpu_run(b, embed_row, op, op->batch.n_rows); }
+
+static void prepare_row(const void *job, int row, int thread) {
+    (void)thread;
+    const kernels *k = &((const cpu_job *)job)->cpu->k;
+    const op_prepare *op = ((const cpu_job *)job)->op;
+    int cols = op->out.cols, source = op->chosen_rows ? ((const int32_t *)op->chosen_rows)[row] : row;
+    float *x = row_in(op->out.floats, row, cols);
+    if (op->norm) k->normalize(x, row_in(op->in, source, cols), floats_in(op->norm), cols, op->epsilon);
+    if (op->out.rounded) round_token(k, &op->out, row, x, floats_in(op->channel_scales));
+}
+
+void cpu_prepare(backend *b, const op_prepare *op) { cpu_run(b, prepare_row, op, op->out.n_rows); }
+
+static void store_panel(buffer *out, const matrix *m, int panel, panel_sums *sums, int tokens, bool add) {
+    int rows = panel_height(m, panel);
+    for (int t = 0; t < tokens; t++) {
+        float *to = row_in(out, t, m->rows) + panel * PANEL_ROWS;
+        if (add)
+            for (int row = 0; row < rows; row++) to[row] += sums[t][row];
+        else memcpy(to, sums[t], (size_t)rows * sizeof *to);
+    }
+}
+
+static void multiply_panel(const void *job, int panel, int thread) {
+    const cpu *c = ((const cpu_job *)job)->cpu;
+    const op_multiply *op = ((const cpu_job *)job)->op;
+    int i = 0;
+    while (panel >= panel_count(&op->matrices[i])) panel -= panel_count(&op->matrices[i++]);
+    panel_sums *sums = cpu_scratch(c, thread);
+    panel_product(&c->k, sums, &op->matrices[i], panel, &op->in, 0, op->in.n_rows);
+    store_panel(op->out[i], &op->matrices[i], panel, sums, op->in.n_rows, op->add);
+}
+
+void cpu_multiply(backend *b, const op_multiply *op) {
+    int panels = 0;
+    for (int i = 0; i < op->n_matrices; i++) panels += panel_count(&op->matrices[i]);
+    cpu_run(b, multiply_panel, op, panels);
+}
+
+static void gated_panel(const void *job, int panel, int thread) {
+    const cpu *c = ((const cpu_job *)job)->cpu;
+    const op_gated *op = ((const cpu_job *)job)->op;
+    int tokens = op->in.n_rows;
+    panel_sums *gate = cpu_scratch(c, thread), *up = gate + tokens;
+    panel_product(&c->k, gate, &op->gate, panel, &op->in, 0, tokens);
+    panel_product(&c->k, up, &op->up, panel, &op->in, 0, tokens);
+    c->k.silu_multiply((float *)gate, (const float *)up, tokens * PANEL_ROWS);
+    store_panel(op->out, &op->gate, panel, gate, tokens, false);
+}
+
+void cpu_gated(backend *b, const op_gated *op) { cpu_run(b, gated_panel, op, panel_count(&op->gate)); }
+
+static int32_t *shortlist_of(const cpu *c, int row) { return (int32_t *)c->shared_scratch + row * REFINED_LOGITS; }
+
+static void shortlist_row(const void *job, int row, int thread) {
+    (void)thread;
+    const op_refine *op = ((const cpu_job *)job)->op;
+    const float *logits = row_in(op->logits, row, op->remainder.rows);
+    int32_t *best = shortlist_of(((const cpu_job *)job)->cpu, row);
+    float worst = 0;
+    for (int token = 0; token < op->remainder.rows; token++) {
+        if (token >= REFINED_LOGITS && !(logits[token] > worst)) continue;
+        int last = MIN(token, REFINED_LOGITS - 1), at = last;
+        for (; at > 0 && logits[token] > logits[best[at - 1]]; at--) best[at] = best[at - 1];
+        best[at] = token;
+        worst = logits[best[last]];
+    }
+}
+
+static void refine_logit(const void *job, int item, int thread) {
+    const cpu *c = ((const cpu_job *)job)->cpu;
+    const op_refine *op = ((const cpu_job *)job)->op;
+    int each = MIN(REFINED_LOGITS, op->remainder.rows), row = item / each, token = shortlist_of(c, row)[item % each];
+    panel_sums *sums = cpu_scratch(c, thread);
+    panel_product(&c->k, sums, &op->remainder, token / PANEL_ROWS, &op->in, row, 1);
+    row_in(op->logits, row, op->remainder.rows)[token] += sums[0][token % PANEL_ROWS];
+}
+
+void cpu_refine(backend *b, const op_refine *op) {
+    cpu_run(b, shortlist_row, op, op->in.n_rows);
+    cpu_run(b, refine_logit, op, op->in.n_rows * MIN(REFINED_LOGITS, op->remainder.rows));
+}
+
+void cpu_sum_squares(backend *b, const op_sum_squares *op) {
+    (void)b;
+    for (int row = 0; row < op->in.n_rows; row++) {
+        const float *x = row_in(op->in.floats, row, op->in.cols);
+        for (int i = 0; i < op->in.cols; i++) floats_in(op->sums)[i] += x[i] * x[i];
+    }
+}

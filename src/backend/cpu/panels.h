@@ -1,0 +1,21 @@
+/* One panel of a matrix of any type, times prepared inputs: what all the products are made of. */
+#pragma once
+
+#include "backend/cpu/cpu.h"
+
+/* Where a token's first input group lies; its others follow TILE_TOKENS apart. */
+static inline input_group *groups_of(const activations *in, int token) {
+    int groups = CEIL_DIV(in->cols, GROUP_COLS);
+    return (input_group *)in->rounded + (token - token % TILE_TOKENS) * groups + token % TILE_TOKENS;
+}
+
+static inline int panel_count(const matrix *m) { return CEIL_DIV(m->rows, PANEL_ROWS); }
+static inline int panel_height(const matrix *m, int panel) { return MIN(PANEL_ROWS, m->rows - panel * PANEL_ROWS); }
+
+/* Rounds one token's floats into its groups. */
+void round_token(const kernels *k, const activations *out, int token, const float *x, const float *channel_scales);
+
+/* out[0..count) = the panel times tokens first..first + count, plus the bias. Unless count is 1, `first` is a multiple
+ * of TILE_TOKENS. */
+void panel_product(const kernels *k, panel_sums *out, const matrix *m, int panel, const activations *in, int first,
+                   int count);

@@ -1,0 +1,34 @@
+/* The vocabulary of the vector kernels, in AVX2. */
+#pragma once
+
+#include "backend/cpu/kernels.h"
+
+#include <immintrin.h>
+
+#define INLINE static inline __attribute__((always_inline))
+#define X86(name) _mm256_##name
+#define X86_BITS(name) _mm256_##name##_si256
+
+enum { LANES = 8, REGISTERS = 16 };
+typedef __m256 floats;
+typedef __m256i ints;
+
+INLINE ints as_ints(floats x) { return _mm256_castps_si256(x); }
+INLINE floats as_floats(ints x) { return _mm256_castsi256_ps(x); }
+INLINE ints lane_numbers(void) { return _mm256_setr_epi32(0, 1, 2, 3, 4, 5, 6, 7); }
+INLINE floats f_permute(floats x, ints from) { return _mm256_permutevar8x32_ps(x, from); }
+INLINE ints i_load_u16(const void *at) { return _mm256_cvtepu16_epi32(_mm_loadu_si128(at)); }
+INLINE floats f_load_halves(const void *at) { return _mm256_cvtph_ps(_mm_loadu_si128(at)); }
+INLINE void f_store_halves(void *at, floats x) { _mm_storeu_si128(at, _mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT)); }
+
+INLINE void i_store_bytes(void *at, ints x) {
+    __m128i words = _mm_packs_epi32(_mm256_castsi256_si128(x), _mm256_extracti128_si256(x, 1));
+    _mm_storel_epi64(at, _mm_packs_epi16(words, words));
+}
+
+/* x where a is not below b, else zero. */
+INLINE floats f_unless_below(floats x, floats a, floats b) {
+    return _mm256_and_ps(x, _mm256_cmp_ps(a, b, _CMP_NLT_UQ));
+}
+
+#include "backend/cpu/simd/x86.h"

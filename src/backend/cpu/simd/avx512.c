@@ -1,0 +1,5 @@
+#include "backend/cpu/simd/avx512.h"
+
+#include "backend/cpu/simd/table.h"
+
+void kernels_fill_avx512(kernels *k) { fill_table(k); }

@@ -1,0 +1,32 @@
+/* The vocabulary of the vector kernels, in AVX-512. */
+#pragma once
+
+#include "backend/cpu/kernels.h"
+
+#include <immintrin.h>
+
+#define INLINE static inline __attribute__((always_inline))
+#define X86(name) _mm512_##name
+#define X86_BITS(name) _mm512_##name##_si512
+
+enum { LANES = 16, REGISTERS = 32 };
+typedef __m512 floats;
+typedef __m512i ints;
+
+INLINE ints as_ints(floats x) { return _mm512_castps_si512(x); }
+INLINE floats as_floats(ints x) { return _mm512_castsi512_ps(x); }
+INLINE ints lane_numbers(void) { return _mm512_setr_epi32(0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15); }
+INLINE floats f_permute(floats x, ints from) { return _mm512_permutexvar_ps(from, x); }
+INLINE ints i_load_u16(const void *at) { return _mm512_cvtepu16_epi32(_mm256_loadu_si256(at)); }
+INLINE floats f_load_halves(const void *at) { return _mm512_cvtph_ps(_mm256_loadu_si256(at)); }
+INLINE void f_store_halves(void *at, floats x) {
+    _mm256_storeu_si256(at, _mm512_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT));
+}
+INLINE void i_store_bytes(void *at, ints x) { _mm_storeu_si128(at, _mm512_cvtsepi32_epi8(x)); }
+
+/* x where a is not below b, else zero. */
+INLINE floats f_unless_below(floats x, floats a, floats b) {
+    return _mm512_maskz_mov_ps(_mm512_cmp_ps_mask(a, b, _CMP_NLT_UQ), x);
+}
+
+#include "backend/cpu/simd/x86.h"

@@ -1,0 +1,119 @@
+/* Vector kernels that pass once over their data. */
+#pragma once
+
+enum { GROUP_VECTORS = GROUP_COLS / LANES };
+
+/* Lane i gets lane i ^ distance. */
+INLINE floats f_swap(floats x, int distance) { return f_permute(x, lane_numbers() ^ i_all(distance)); }
+
+INLINE float f_sum(floats x) {
+    UNROLL for (int distance = LANES / 2; distance > 0; distance /= 2) x += f_swap(x, distance);
+    return x[0];
+}
+
+INLINE float f_largest(floats x) {
+    UNROLL for (int distance = LANES / 2; distance > 0; distance /= 2) x = f_max(x, f_swap(x, distance));
+    return x[0];
+}
+
+/* e^x to about 2 ulp. Exactly zero below -80, so that no subnormal slows later arithmetic. */
+INLINE floats f_exp(floats x) {
+    floats clamped = f_min(f_all(88), f_max(f_all(-80), x));
+    ints exponent = f_round(clamped * 1.44269504f);
+    floats n = f_from_ints(exponent);
+    floats r = f_negated_fma(n, f_all(1.42860682e-6f), f_negated_fma(n, f_all(0.693145752f), clamped));
+    static const float series[] = {1.0f / 720, 1.0f / 120, 1.0f / 24, 1.0f / 6, 0.5f, 1, 1};
+    floats sum = f_all(1.0f / 5040);
+    EACH (i, 7) sum = f_fma(sum, r, f_all(series[i]));
+    return f_unless_below(sum * as_floats(i_left(i_add(exponent, i_all(127)), 23)), x, f_all(-80));
+}
+
+static void normalize(float *out, const float *x, const float *weight, int n, float epsilon) {
+    int whole = n - n % LANES;
+    floats squares = f_all(0);
+    for (int i = 0; i < whole; i += LANES) squares = f_fma(f_load(x + i), f_load(x + i), squares);
+    float sum = f_sum(squares);
+    for (int i = whole; i < n; i++) sum += x[i] * x[i];
+    float factor = 1 / sqrtf(sum / (float)n + epsilon);
+    for (int i = 0; i < n; i++) out[i] = x[i] * factor * weight[i];
+}
+
+INLINE void rotate_group(floats v[GROUP_VECTORS]) {
+    UNROLL for (int step = 0; 1 << step < LANES; step++) {
+        floats sign = as_floats(i_left(i_right(lane_numbers(), step), 31) | as_ints(f_all(1)));
+        EACH (i, GROUP_VECTORS) v[i] = f_fma(v[i], sign, f_swap(v[i], 1 << step));
+    }
+    UNROLL for (int distance = 1; distance < GROUP_VECTORS; distance *= 2) {
+        EACH (i, GROUP_VECTORS) {
+            if (i & distance) continue;
+            floats a = v[i], b = v[i + distance];
+            v[i] = a + b, v[i + distance] = a - b;
+        }
+    }
+    EACH (i, GROUP_VECTORS) v[i] *= 0.125f;
+}
+
+static void round_inputs(input_group *out, const float *x, const float *channel_scales, int groups) {
+    for (int col = 0; col < groups * GROUP_COLS; col += GROUP_COLS, out += TILE_TOKENS) {
+        floats v[GROUP_VECTORS], magnitude = f_all(0x1p-60f);
+        EACH (i, GROUP_VECTORS) v[i] = f_load(x + col + i * LANES);
+        if (channel_scales) {
+            EACH (i, GROUP_VECTORS) v[i] *= f_load(channel_scales + col + i * LANES);
+            rotate_group(v);
+        }
+        EACH (i, GROUP_VECTORS) magnitude = f_max(magnitude, f_max(v[i], -v[i]));
+        float largest = f_largest(magnitude), scale = largest / 127;
+        floats sixteens[4] = {0};
+        EACH (i, GROUP_VECTORS) {
+            ints codes = f_round(f_max(v[i] * (127 / largest), f_all(-127))); /* the max turns NaN into a code */
+            i_store_bytes(out->codes + i * LANES, codes);
+            sixteens[i * LANES / 16] += f_from_ints(codes);
+        }
+        out->scale = scale;
+        EACH (i, 4) out->sums16[i] = f_sum(sixteens[i]) * scale;
+        EACH (i, 2) out->sums32[i] = out->sums16[2 * i] + out->sums16[2 * i + 1];
+        floats pairs = sixteens[0] + sixteens[1] + sixteens[2] + sixteens[3];
+        UNROLL for (int distance = 1; distance < LANES; distance *= 2) if (distance != 2) pairs +=
+            f_swap(pairs, distance);
+        out->q4_start = dot_start_from(-8 * (int)pairs[0], -8 * (int)pairs[2]);
+    }
+}
+
+static void silu_multiply(float *gate, const float *up, int n) {
+    for (int i = 0; i < n; i += LANES) {
+        floats x = f_load(gate + i);
+        f_store(gate + i, x / (1.0f + f_exp(-x)) * f_load(up + i));
+    }
+}
+
+static float exponentiate(float *x, int n, float *largest) {
+    floats top = f_load(x), sum = f_all(0);
+    for (int i = LANES; i < n; i += LANES) top = f_max(top, f_load(x + i));
+    top = f_all(*largest = f_largest(top));
+    for (int i = 0; i < n; i += LANES) {
+        floats weight = f_exp(f_load(x + i) - top);
+        f_store(x + i, weight);
+        sum += weight;
+    }
+    return f_sum(sum);
+}
+
+static void to_halves(half *out, const float *x, int n) {
+    for (int i = 0; i < n; i += LANES)
+        f_store_halves(out + i, f_max(f_min(f_load(x + i), f_all(HALF_MAX)), f_all(-HALF_MAX)));
+}
+
+static uint32_t read_memory(const uint8_t *data, size_t size, int streams) {
+    ints all = i_all(0);
+    size_t part = size / (size_t)streams;
+    for (size_t i = 0; i < part; i += 256) {
+        for (const uint8_t *at = data + i; at < data + size; at += part) {
+            UNROLL for (int line = 0; line < 256; line += 64) prefetch(at + line, PREFETCH_DISTANCE);
+            UNROLL for (int j = 0; j < 256; j += VECTOR_BYTES) all ^= i_load(at + j);
+        }
+    }
+    uint32_t lanes[LANES], result = 0;
+    i_store(lanes, all);
+    for (int i = 0; i < LANES; i++) result ^= lanes[i];
+    return result;
+}

@@ -1,0 +1,133 @@
+/* Products of integer weights and int8 inputs. A lane is a row of the panel, and inputs are broadcast, so no sum ever
+ * crosses lanes. T (tokens) and V (vectors of rows) are constants wherever these functions are inlined. */
+#pragma once
+
+enum { MAX_DOTS = REGISTERS / 2, WORD_BYTES = 4 * PANEL_ROWS };
+
+INLINE ints broadcast_inputs(const input_group *x, int word) { return i_all((int32_t)load_u32(x->codes + 4 * word)); }
+
+INLINE void prefetch_group(lookahead *ahead) {
+    for (size_t line = 0; line < ahead->step; line += 64) prefetch(ahead->base, ahead->offset + line);
+    ahead->offset += ahead->step;
+}
+
+/* One group of rows first..first + V * LANES. Starting from q4_start makes the sums those of signed weights, which
+ * fit 16 bits: what wraps on the way comes back. */
+INLINE void q4_group(int T, int V, panel_sums *out, const uint8_t *block, int first, const input_group *x) {
+    ints dots[TILE_TOKENS][PANEL_VECTORS];
+    EACH (t, T)
+        EACH (v, V) dots[t][v] = i_all(x[t].q4_start);
+    EACH (word, 8) {
+        ints packed[PANEL_VECTORS];
+        EACH (v, V) packed[v] = i_load(block + word * WORD_BYTES + 4 * first + v * VECTOR_BYTES);
+        EACH (nibble, 2) {
+            ints weights[PANEL_VECTORS];
+            EACH (v, V) weights[v] = byte_bits(packed[v], 4 * nibble, 4);
+            EACH (t, T) {
+                ints inputs = broadcast_inputs(&x[t], 2 * word + nibble);
+                EACH (v, V) dots[t][v] = dot_add(dots[t][v], weights[v], inputs);
+            }
+        }
+    }
+    EACH (v, V) {
+        floats scale = f_load_halves(block + 8 * WORD_BYTES + 2 * (first + v * LANES));
+        EACH (t, T) {
+            float *sums = out[t] + first + v * LANES;
+            f_store(sums, f_fma(f_from_ints(dot_finish(dots[t][v], 0)), scale * x[t].scale, f_load(sums)));
+        }
+    }
+}
+
+INLINE void q4_panel(int T, panel_sums *out, const uint8_t *panel, const input_group *x, int groups, lookahead ahead) {
+    const int V = T == 1 ? PANEL_VECTORS : 2, lead = MIN(T, MAX_DOTS / V);
+    for (int g = 0; g < groups; g++, panel += Q4_PANEL_BLOCK, x += TILE_TOKENS) {
+        prefetch_group(&ahead);
+        NO_UNROLL for (int first = 0; first < PANEL_ROWS; first += V * LANES) {
+            q4_group(lead, V, out, panel, first, x);
+            if (T > lead) q4_group(T - lead, V, out + lead, panel, first, x + lead);
+        }
+    }
+}
+
+static void multiply_q4(panel_sums *out, const uint8_t *panel, const input_group *x, int groups, int tokens,
+                        lookahead ahead) {
+    switch (tokens) {
+    case 1: q4_panel(1, out, panel, x, groups, ahead); break;
+    case 2: q4_panel(2, out, panel, x, groups, ahead); break;
+    case 3: q4_panel(3, out, panel, x, groups, ahead); break;
+    case 4: q4_panel(4, out, panel, x, groups, ahead); break;
+    case 5: q4_panel(5, out, panel, x, groups, ahead); break;
+    case 6: q4_panel(6, out, panel, x, groups, ahead); break;
+    case 7: q4_panel(7, out, panel, x, groups, ahead); break;
+    default: q4_panel(8, out, panel, x, groups, ahead); break;
+    }
+}
+
+/* The SPAN columns from `col` on, which share a scale. Narrow sums take as many words at a time as codes of BITS bits
+ * cannot overflow, and 8-bit codes as two nibbles. */
+INLINE void tile_span(int T, int V, int BITS, int SPAN, panel_sums *out, const weight_tile *tile, int col, int first,
+                      const input_group *x) {
+    const int planes = !WIDE_DOTS && BITS == 8 ? 2 : 1, words = SPAN / 4;
+    const int run = WIDE_DOTS || planes == 2 ? words : MIN(words, 128 >> BITS);
+    ints totals[TILE_TOKENS][PANEL_VECTORS];
+    EACH (plane, planes)
+        EACH (part, words / run) {
+            ints dots[TILE_TOKENS][PANEL_VECTORS];
+            EACH (step, run) {
+                int word = part * run + step;
+                ints weights[PANEL_VECTORS];
+                EACH (v, V) weights[v] = i_load(tile->codes[col / 4 + word][first + v * LANES]);
+                if (planes == 2)
+                    EACH (v, V) weights[v] = byte_bits(weights[v], 4 * plane, 4);
+                EACH (t, T) {
+                    ints inputs = broadcast_inputs(&x[t], col % GROUP_COLS / 4 + word);
+                    EACH (v, V)
+                        dots[t][v] = step ? dot_add(dots[t][v], weights[v], inputs) : dot_begin(weights[v], inputs);
+                }
+            }
+            EACH (t, T)
+                EACH (v, V) {
+                    ints sum = dot_finish(dots[t][v], 4 * plane);
+                    totals[t][v] = plane || part ? i_add(totals[t][v], sum) : sum;
+                }
+        }
+    EACH (v, V) {
+        floats scale = f_load(&tile->scale[col / SPAN][first + v * LANES]);
+        floats offset = f_load(&tile->offset[col / SPAN][first + v * LANES]);
+        EACH (t, T) {
+            float *sums = out[t] + first + v * LANES;
+            float input_sum = (SPAN == 16 ? x[t].sums16 : x[t].sums32)[col % GROUP_COLS / SPAN];
+            floats sum = f_fma(f_from_ints(totals[t][v]), scale * x[t].scale, f_load(sums));
+            f_store(sums, f_negated_fma(offset, f_all(input_sum), sum));
+        }
+    }
+}
+
+INLINE void tile_group(int T, int BITS, int SPAN, panel_sums *out, const weight_tile *tile, int group,
+                       const input_group *x) {
+    const int V = T == 1 ? PANEL_VECTORS : 2;
+    NO_UNROLL for (unsigned col = 0; col < GROUP_COLS; col += (unsigned)SPAN) {
+        NO_UNROLL for (int first = 0; first < PANEL_ROWS; first += V * LANES)
+            tile_span(T, V, BITS, SPAN, out, tile, group * GROUP_COLS + (int)col, first, x);
+    }
+}
+
+INLINE void tile_product(int BITS, int SPAN, panel_sums *out, const weight_tile *tile, const input_group *x, int groups,
+                         int tokens, lookahead ahead) {
+    for (int g = 0; g < groups; g++, x += TILE_TOKENS) {
+        prefetch_group(&ahead);
+        int t = 0;
+        if (MAX_DOTS >= 16 && tokens == 8) tile_group(8, BITS, SPAN, out, tile, g, x), t = 8;
+        for (; t + 4 <= tokens; t += 4) tile_group(4, BITS, SPAN, out + t, tile, g, x + t);
+        for (; t < tokens; t++) tile_group(1, BITS, SPAN, out + t, tile, g, x + t);
+    }
+}
+
+static void multiply_tile(panel_sums *out, weight_type type, const weight_tile *tile, const input_group *x, int groups,
+                          int tokens, lookahead ahead) {
+    const weight_format *format = &weight_formats[type];
+    if (format->scale_cols == 16) tile_product(6, 16, out, tile, x, groups, tokens, ahead);
+    else if (WIDE_DOTS || format->code_bits <= 4) tile_product(4, 32, out, tile, x, groups, tokens, ahead);
+    else if (format->code_bits == 5) tile_product(5, 32, out, tile, x, groups, tokens, ahead);
+    else tile_product(8, 32, out, tile, x, groups, tokens, ahead);
+}

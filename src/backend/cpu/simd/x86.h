@@ -1,0 +1,57 @@
+/* The part of the vocabulary that AVX2 and AVX-512 spell alike. `floats` also take + - * /, and `ints` & | ^. */
+#pragma once
+
+#define UNROLL _Pragma("GCC unroll 16")
+#define NO_UNROLL _Pragma("GCC unroll 1")
+#define EACH(i, n) UNROLL for (int i = 0; i < (n); i++) /* NOLINT(bugprone-macro-parentheses) */
+
+enum { VECTOR_BYTES = 4 * LANES, PANEL_VECTORS = PANEL_ROWS / LANES };
+
+INLINE floats f_all(float x) { return X86(set1_ps)(x); }
+INLINE floats f_load(const void *at) { return X86(loadu_ps)(at); }
+INLINE void f_store(void *at, floats x) { X86(storeu_ps)(at, x); }
+INLINE floats f_fma(floats a, floats b, floats c) { return X86(fmadd_ps)(a, b, c); }
+INLINE floats f_negated_fma(floats a, floats b, floats c) { return X86(fnmadd_ps)(a, b, c); }
+/* Both give b if either is NaN. */
+INLINE floats f_max(floats a, floats b) { return X86(max_ps)(a, b); }
+INLINE floats f_min(floats a, floats b) { return X86(min_ps)(a, b); }
+INLINE floats f_from_ints(ints x) { return X86(cvtepi32_ps)(x); }
+INLINE ints f_round(floats x) { return X86(cvtps_epi32)(x); }
+
+INLINE ints i_all(int32_t x) { return X86(set1_epi32)(x); }
+INLINE ints i_load(const void *at) { return X86_BITS(loadu)(at); }
+INLINE void i_store(void *at, ints x) { X86_BITS(storeu)(at, x); }
+INLINE ints i_add(ints a, ints b) { return X86(add_epi32)(a, b); }
+INLINE ints i_left(ints x, int bits) { return X86(slli_epi32)(x, bits); }
+INLINE ints i_right(ints x, int bits) { return X86(srli_epi32)(x, bits); }
+
+/* `count` bits of every byte, from bit `first` on. */
+INLINE ints byte_bits(ints x, int first, int count) {
+    return (first ? i_right(x, first) : x) & i_all(0x01010101 * ((1 << count) - 1));
+}
+
+/* A running dot product of unsigned weight bytes and signed input bytes, four to a lane. Without VNNI a lane is two
+ * 16-bit sums, one for each pair of bytes, and dot_finish must come before they overflow. */
+#ifdef __AVX512VNNI__
+enum { WIDE_DOTS = 1 };
+INLINE ints dot_add(ints sums, ints weights, ints inputs) {
+    /* With the intrinsic, GCC copies the accumulator around every step. */
+    __asm__("vpdpbusd %2, %1, %0" : "+v"(sums) : "v"(weights), "v"(inputs));
+    return sums;
+}
+INLINE ints dot_begin(ints weights, ints inputs) { return dot_add(i_all(0), weights, inputs); }
+INLINE ints dot_finish(ints sums, int shift) { return shift ? i_left(sums, shift) : sums; }
+INLINE int32_t dot_start_from(int first_pair, int second_pair) { return first_pair + second_pair; }
+#else
+enum { WIDE_DOTS = 0 };
+INLINE ints dot_begin(ints weights, ints inputs) { return X86(maddubs_epi16)(weights, inputs); }
+INLINE ints dot_add(ints sums, ints weights, ints inputs) {
+    sums = X86(add_epi16)(sums, dot_begin(weights, inputs));
+    __asm__("" : "+v"(sums)); /* or the compiler reorders the sums and runs out of registers */
+    return sums;
+}
+INLINE ints dot_finish(ints sums, int shift) { return X86(madd_epi16)(sums, i_all(0x10001 << shift)); }
+INLINE int32_t dot_start_from(int first_pair, int second_pair) {
+    return (int32_t)((uint32_t)second_pair << 16 | (uint16_t)first_pair);
+}
+#endif

@@ -1,0 +1,162 @@
+/* The operations that a model is made of.
+ *
+ * An operation takes buffers and sizes, and only enqueues work. Whatever differs between two passes of one size
+ * (tokens, positions, tree shapes, page tables) is in buffers, so a pass can be recorded once and replayed.
+ *
+ * Exactness: a row's result depends on that row's inputs alone. The order of every sum is fixed by the matrix's shape
+ * or by absolute position, never by the number of rows or threads. Unless said otherwise, buffers hold f32. */
+#pragma once
+
+#include "quant/weights.h"
+
+/* An address in a backend's memory. Only the backend may look behind it. */
+typedef struct buffer buffer;
+
+static inline buffer *buffer_at(buffer *b, uint64_t offset) { return (buffer *)((char *)b + offset); }
+
+enum {
+    MAX_PASS_ROWS = 256,
+    MAX_GUESSES = 255,    /* uncommitted nodes of one sequence */
+    MAX_HIDDEN = 1 << 15, /* the residual */
+    MAX_WIDTH = 1 << 17,  /* any other activation */
+    MAX_HEAD_DIM = 256,
+    HEAD_DIM_STEP = 16,
+    MAX_PRODUCTS = 4,
+    PAGE_TOKENS = 64,
+    REFINED_LOGITS = 64,
+};
+
+typedef struct {
+    weight_type type;
+    int32_t rows, cols; /* outputs, inputs */
+    buffer *data;
+    buffer *bias; /* [rows], or NULL */
+} matrix;
+
+/* Inputs made ready for matrices of any type. */
+typedef struct {
+    int32_t n_rows, cols;
+    buffer *floats; /* [n_rows][cols] */
+    buffer
+        *rounded; /* int8 groups in the backend's own order, of at most rounded_bytes(); NULL if no matrix needs it */
+} activations;
+
+static inline uint64_t rounded_bytes(int n_rows, int cols) {
+    return (uint64_t)ROUND_UP(n_rows, 16) * (uint64_t)CEIL_DIV(cols, GROUP_COLS) * 2 * GROUP_COLS;
+}
+
+/* One tree of a pass. A committed token's cache slot is its position; guess g has slot n_committed + g. */
+typedef struct {
+    int32_t first_row, n_rows;
+    int32_t n_committed; /* with this pass's sure nodes */
+    int32_t n_guesses;   /* with those of earlier passes that this one extends */
+    int32_t first_page;  /* where its page table starts in batch.pages */
+    int32_t first_guess; /* where its guesses start in batch.parents */
+} batch_tree;
+
+typedef struct {
+    int32_t token, position, slot, tree;
+} batch_row;
+
+typedef struct {
+    int32_t n_rows, n_trees;
+    buffer *rows;    /* batch_row[n_rows] */
+    buffer *trees;   /* batch_tree[n_trees] */
+    buffer *pages;   /* int32 page numbers */
+    buffer *parents; /* int32 for each guess: an earlier guess of its tree, or -1 for the last committed token */
+} batch;
+
+/* One layer's share of the page pool: f16 keys and values for PAGE_TOKENS slots, in the backend's own order. */
+typedef struct {
+    buffer *first_page;
+    uint64_t page_stride;
+    int32_t n_heads, head_dim;
+} kv_layer;
+
+static inline uint64_t kv_layer_page_bytes(int n_heads, int head_dim) {
+    return (uint64_t)n_heads * (uint64_t)head_dim * 2 * PAGE_TOKENS * sizeof(uint16_t);
+}
+
+/* out[row] = the table's row for that token, with the rotation undone. */
+typedef struct {
+    batch batch;
+    matrix table, remainder; /* the remainder's data may be NULL */
+    buffer *channel_scales;  /* NULL if not rotated */
+    buffer *out;
+} op_embed;
+
+/* out[row] = cosines, then sines, of position * frequencies[0..n_pairs), times `magnitude`. */
+typedef struct {
+    batch batch;
+    buffer *frequencies;
+    int32_t n_pairs;
+    float magnitude;
+    buffer *out;
+} op_angles;
+
+/* RMS norm, channel scales, Hadamard transform and rounding to int8. */
+typedef struct {
+    buffer *in;
+    buffer *chosen_rows; /* int32[out.n_rows], or NULL for the first rows */
+    buffer *norm;        /* [cols]; with NULL there is no norm, and out.floats must be `in` */
+    float epsilon;
+    buffer *channel_scales; /* padded to whole groups; NULL for no scales and no transform */
+    activations out;
+} op_prepare;
+
+/* out[i] = matrices[i] * in, or with `add`, out[i] += that. */
+typedef struct {
+    activations in;
+    int32_t n_matrices;
+    bool add;
+    matrix matrices[MAX_PRODUCTS];
+    buffer *out[MAX_PRODUCTS];
+} op_multiply;
+
+/* out = silu(gate * in) * (up * in) */
+typedef struct {
+    activations in;
+    matrix gate, up;
+    buffer *out;
+} op_gated;
+
+/* Adds remainder * in to the REFINED_LOGITS largest logits of each row. Of equal logits the lower token wins. */
+typedef struct {
+    activations in;
+    matrix remainder;
+    buffer *logits;
+} op_refine;
+
+/* Norms each head of q and k, turns them by the row's angles, stores k and v in the row's slot, and then lets each row
+ * attend to the committed tokens up to its position and to the guesses on its own path. Overwrites k. */
+typedef struct {
+    batch batch;
+    kv_layer cache;
+    int32_t n_query_heads;
+    buffer *q, *k, *v;
+    buffer *q_norm, *k_norm; /* [head_dim], or NULL */
+    float epsilon;
+    buffer *angles;
+    int32_t n_pairs; /* element i turns with element i + n_pairs */
+    buffer *out;
+} op_attend;
+
+/* Copies cache slots in the order given. A slot is numbered page * PAGE_TOKENS + its place in the page. */
+typedef struct {
+    kv_layer cache;
+    buffer *moves; /* int32: the number of moves, then from and to for each */
+} op_move_slots;
+
+typedef struct {
+    buffer *to, *from;
+    uint64_t size;
+} op_copy;
+
+/* sums[col] += in[row][col]^2 over all rows. */
+typedef struct {
+    activations in;
+    buffer *sums;
+} op_sum_squares;
+
+#define FOR_EACH_OP(X)                                                                                                 \
+    X(embed) X(angles) X(prepare) X(multiply) X(gated) X(refine) X(attend) X(move_slots) X(copy) X(sum_squares)

@@ -1,0 +1,72 @@
+#include "format/checkpoint.h"
+
+#include "format/safetensors.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+bool checkpoint_map(checkpoint *c, const char *name, mapping *out, weft_error *err) {
+    mapping *files = realloc(c->files, (c->n_files + 1) * sizeof *files);
+    if (!files) return FAIL_MEMORY(err);
+    c->files = files;
+    if (!file_map(out, name, err)) return false;
+    files[c->n_files++] = *out;
+    return file_check_not_placeholder(name, out->data, out->size, err);
+}
+
+tensor *checkpoint_add(checkpoint *c, size_t count) {
+    tensor *tensors = realloc(c->tensors, (c->n_tensors + count + 1) * sizeof *tensors);
+    if (!tensors) return NULL;
+    c->tensors = tensors;
+    c->n_tensors += count;
+    return memset(tensors + c->n_tensors - count, 0, count * sizeof *tensors);
+}
+
+static int by_name(const void *a, const void *b) {
+    return strcmp(((const tensor *)a)->name, ((const tensor *)b)->name);
+}
+
+static bool sort_tensors(checkpoint *c, weft_error *err) {
+    if (!c->n_tensors) return FAIL(err, WEFT_ERR_FORMAT, "%s holds no tensors", c->name);
+    qsort(c->tensors, c->n_tensors, sizeof *c->tensors, by_name);
+    for (size_t i = 1; i < c->n_tensors; i++)
+        if (!by_name(&c->tensors[i - 1], &c->tensors[i]))
+            return FAIL(err, WEFT_ERR_FORMAT, "%s holds the tensor %s twice", c->name, c->tensors[i].name);
+    return true;
+}
+
+static bool read_files(checkpoint *c, weft_error *err) {
+    const char *ending = strrchr(c->name, '.');
+    if (is_file(c->name) && (!ending || strcmp(ending, ".json") != 0))
+        return FAIL(err, WEFT_ERR_UNSUPPORTED, "%s is a single file; name a folder with config.json and safetensors",
+                    c->name);
+    if (!is_folder(c->name)) return (c->config = json_read_file(&c->memory, c->name, err));
+    path config = path_format("%s/config.json", c->name);
+    if (!is_file(config.text))
+        return FAIL(err, WEFT_ERR_NOT_FOUND, "%s has no config.json; name the folder that holds the model's files",
+                    c->name);
+    c->config = json_read_file(&c->memory, config.text, err);
+    return c->config && safetensors_read_folder(c, err) && sort_tensors(c, err);
+}
+
+checkpoint *checkpoint_open(const char *name, weft_error *err) {
+    checkpoint *c = calloc(1, sizeof *c);
+    if (!c) return NULL_MEMORY(err);
+    c->name = arena_copy(&c->memory, name, strlen(name));
+    if (c->name ? read_files(c, err) : FAIL_MEMORY(err)) return c;
+    checkpoint_close(c);
+    return NULL;
+}
+
+void checkpoint_close(checkpoint *c) {
+    if (!c) return;
+    for (size_t i = 0; i < c->n_files; i++) file_unmap(&c->files[i]);
+    free(c->files);
+    free(c->tensors);
+    arena_free(&c->memory);
+    free(c);
+}
+
+const tensor *checkpoint_find(const checkpoint *c, const char *name) {
+    return c->n_tensors ? bsearch(&(tensor){.name = name}, c->tensors, c->n_tensors, sizeof(tensor), by_name) : NULL;
+}

@@ -1,0 +1,38 @@
+/* A model's files as a configuration and named tensors, whatever their format. */
+#pragma once
+
+#include "base/file.h"
+#include "base/json.h"
+
+enum { MAX_RANK = 8 };
+
+typedef struct {
+    const char *name;
+    const char *type; /* the format's own name for it, such as "BF16" */
+    int rank;
+    int64_t shape[MAX_RANK]; /* outermost first */
+    const uint8_t *data;     /* mapped; not aligned */
+    uint64_t size;
+} tensor;
+
+typedef struct {
+    const char *name; /* the path that was opened */
+    const json *config;
+    const json *metadata; /* of the first weight file; may be NULL */
+    tensor *tensors;      /* sorted by name; none when a config file was opened on its own */
+    size_t n_tensors;
+    mapping *files;
+    size_t n_files;
+    arena memory;
+} checkpoint;
+
+/* Opens a folder that holds config.json and safetensors, or a config file alone. */
+checkpoint *checkpoint_open(const char *name, weft_error *err);
+void checkpoint_close(checkpoint *c);
+
+const tensor *checkpoint_find(const checkpoint *c, const char *name);
+
+/* For the readers: maps one more file, which stays mapped until the checkpoint closes. */
+bool checkpoint_map(checkpoint *c, const char *name, mapping *out, weft_error *err);
+/* For the readers: room for `count` more tensors, zeroed and already counted. NULL when memory runs out. */
+tensor *checkpoint_add(checkpoint *c, size_t count);

@@ -1,0 +1,89 @@
+#include "quant/weights.h"
+
+#include "base/half.h"
+
+static void set_scale(decoded_block *out, int col, int count, float scale, float offset) {
+    for (int i = col / SCALE_COLS; i < (col + count) / SCALE_COLS; i++) out->scale[i] = scale, out->offset[i] = offset;
+}
+
+/* Four bytes hold eight columns, the first four in their low halves; then the scale. */
+static void decode_q4(const uint8_t *block, decoded_block *out) {
+    for (int i = 0; i < GROUP_COLS; i++) out->codes[i] = block[i / 8 * 4 + i % 4] >> (i & 4) & 15;
+    float scale = load_half(block + 32);
+    set_scale(out, 0, GROUP_COLS, scale, 8 * scale);
+}
+
+static void decode_q8(const uint8_t *block, decoded_block *out) {
+    memcpy(out->codes, block, GROUP_COLS);
+    float scale = load_half(block + 64);
+    set_scale(out, 0, GROUP_COLS, scale, 128 * scale);
+}
+
+const weight_format weight_formats[N_WEIGHT_TYPES] = {
+    [WEIGHT_F32] = {.name = "F32", .block_cols = 1, .block_bytes = 4},
+    [WEIGHT_F16] = {.name = "F16", .block_cols = 1, .block_bytes = 2},
+    [WEIGHT_BF16] = {.name = "BF16", .block_cols = 1, .block_bytes = 2},
+    [WEIGHT_Q4] = {"q4", 64, 34, decode_q4, 4, 32, {32, 2}},
+    [WEIGHT_Q8] = {"q8", 64, 66, decode_q8, 8, 32, {64, 2}},
+};
+
+bool weight_type_named(const char *name, weight_type *type) {
+    for (*type = 0; *type < N_WEIGHT_TYPES; ++*type)
+        if (!strcmp(name, weight_formats[*type].name)) return true;
+    return false;
+}
+
+uint64_t weight_row_bytes(weight_type type, int cols) {
+    const weight_format *format = &weight_formats[type];
+    return (uint64_t)CEIL_DIV(cols, format->block_cols) * (uint64_t)format->block_bytes;
+}
+
+uint64_t weight_matrix_bytes(weight_type type, int rows, int cols) {
+    return weight_row_bytes(type, cols) * (uint64_t)(weight_is_float(type) ? rows : ROUND_UP(rows, PANEL_ROWS));
+}
+
+static inline void move_block(weight_type type, uint8_t *panel_block, int row, uint8_t *block, bool into_panel) {
+    int at = 0;
+    for (const uint8_t *field = weight_formats[type].fields; *field; field++) {
+        for (int unit = MIN(*field, 4), end = at + *field; at < end; at += unit) {
+            uint8_t *slot = panel_block + at * PANEL_ROWS + row * unit;
+            uint8_t *to = into_panel ? slot : block + at, *from = into_panel ? block + at : slot;
+            if (unit == 4) memcpy(to, from, 4);
+            else to[0] = from[0], to[unit - 1] = from[unit - 1];
+        }
+    }
+}
+
+void panel_put_block(weight_type type, uint8_t *panel_block, int row, const uint8_t *block) {
+    move_block(type, panel_block, row, (uint8_t *)block, true);
+}
+
+void panel_get_block(weight_type type, const uint8_t *panel_block, int row, uint8_t *block) {
+    move_block(type, (uint8_t *)panel_block, row, block, false);
+}
+
+void floats_read(weight_type type, const uint8_t *data, size_t count, float *out) {
+    if (type == WEIGHT_F32) memcpy(out, data, count * sizeof *out);
+    else if (type == WEIGHT_F16)
+        for (size_t i = 0; i < count; i++) out[i] = load_half(data + 2 * i);
+    else
+        for (size_t i = 0; i < count; i++) out[i] = float_from_bits((uint32_t)load_u16(data + 2 * i) << 16);
+}
+
+void weight_read_row(weight_type type, const uint8_t *matrix, int cols, int row, float *out) {
+    const weight_format *format = &weight_formats[type];
+    uint64_t row_bytes = weight_row_bytes(type, cols);
+    if (weight_is_float(type)) {
+        floats_read(type, matrix + (uint64_t)row * row_bytes, (size_t)cols, out);
+        return;
+    }
+    const uint8_t *at = matrix + (uint64_t)(row - row % PANEL_ROWS) * row_bytes;
+    for (int col = 0; col < cols; col += format->block_cols, at += format->block_bytes * PANEL_ROWS) {
+        uint8_t block[MAX_BLOCK_BYTES];
+        decoded_block decoded;
+        panel_get_block(type, at, row % PANEL_ROWS, block);
+        format->decode(block, &decoded);
+        for (int i = 0; i < format->block_cols; i++)
+            out[col + i] = decoded.scale[i / SCALE_COLS] * (float)decoded.codes[i] - decoded.offset[i / SCALE_COLS];
+    }
+}

@@ -1,0 +1,244 @@
+/* Compares every kernel of every instruction set that this CPU has with its plain C twin, and checks that no result
+ * depends on how many tokens a call is given. With --time it also times them. It needs no library. */
+#include "backend/cpu/panels.h"
+#include "base/system.h"
+
+#include <stdio.h>
+#include <stdlib.h>
+
+enum { MAX_COLS = 2048, TOKENS = 19 };
+
+static kernels plain, fast;
+static instruction_set isa;
+static uint64_t seed = 1;
+static bool timing;
+static int n_passed, n_failed;
+
+static _Alignas(64) float x[TOKENS * MAX_COLS], y[TOKENS * MAX_COLS], expected[TOKENS * MAX_COLS],
+    got[TOKENS * MAX_COLS];
+static _Alignas(64) uint8_t weights[PANEL_ROWS * MAX_COLS * 4];
+static input_group rounded[ROUND_UP(TOKENS, TILE_TOKENS) * MAX_COLS / GROUP_COLS];
+
+static void fill(float *values, size_t n, float reach) {
+    for (size_t i = 0; i < n; i++) values[i] = random_float(&seed) * reach;
+}
+
+/* Within `tolerance` of the largest expected value. NaN is near nothing. */
+static bool near(const float *a, const float *b, int n, float tolerance) {
+    float largest = 0;
+    for (int i = 0; i < n; i++) largest = fmaxf(largest, fabsf(b[i]));
+    for (int i = 0; i < n; i++)
+        if (!(fabsf(a[i] - b[i]) <= tolerance * largest)) return false;
+    return true;
+}
+
+static bool same_bits(const void *a, const void *b, size_t size) { return memcmp(a, b, size) == 0; }
+
+static void verdict(const char *name, bool ok) {
+    *(ok ? &n_passed : &n_failed) += 1;
+    if (!ok) printf("FAILED: %s on %s\n", name, isa_names[isa]);
+}
+
+/* Prints the best rate of `call`, which does `work` units, on data that stays in the cache. */
+#define TIME(name, work, unit, call)                                                                                   \
+    if (timing) {                                                                                                      \
+        double best = INFINITY;                                                                                        \
+        for (double begin = clock_seconds(), start; (start = clock_seconds()) < begin + 0.05;) {                       \
+            for (int repeat = 0; repeat < 8; repeat++) call;                                                           \
+            best = fmin(best, (clock_seconds() - start) / 8);                                                          \
+        }                                                                                                              \
+        printf("%-12s %-24s %8.2f G%s/s\n", isa_names[isa], name, (double)(work) / best / 1e9, unit);                  \
+    }
+
+static void check_elementwise(void) {
+    bool normalize = true, silu = true, exponentiate = true;
+    for (int n = 1; n <= 200; n++) {
+        fill(x, (size_t)n, 3), fill(y, (size_t)n, 2);
+        plain.normalize(expected, x, y, n, 0.1f), fast.normalize(got, x, y, n, 0.1f);
+        normalize &= near(got, expected, n, 1e-6f);
+    }
+    for (int n = MAX_LANES; n <= 256; n += MAX_LANES) {
+        fill(expected, (size_t)n, n == 256 ? 200 : 6), fill(y, (size_t)n, 2);
+        memcpy(got, expected, sizeof(float[256]));
+        plain.silu_multiply(expected, y, n), fast.silu_multiply(got, y, n);
+        silu &= near(got, expected, n, 1e-6f);
+
+        fill(x, (size_t)n, n == 256 ? 200 : 6);
+        for (int i = n - 3; i < n + MAX_LANES; i++) x[i] = -INFINITY;
+        memcpy(got, x, sizeof(float[512])), memcpy(expected, x, sizeof(float[512]));
+        float tops[3], sums[] = {plain.exponentiate(expected, n, &tops[0]), fast.exponentiate(got, n, &tops[1]),
+                                 fast.exponentiate(x, n + MAX_LANES, &tops[2])};
+        exponentiate &= near(got, expected, n, 1e-6f) && near(&sums[1], &sums[0], 1, 2e-6f) && tops[0] == tops[1] &&
+                        sums[1] == sums[2] && got[n - 1] == 0;
+    }
+    verdict("normalize", normalize), verdict("silu_multiply", silu), verdict("exponentiate", exponentiate);
+    fill(x, MAX_COLS, 1), fill(y, MAX_COLS, 1);
+    TIME("normalize", MAX_COLS, "value", fast.normalize(got, x, y, MAX_COLS, 0.1f))
+    TIME("silu_multiply", MAX_COLS, "value", fast.silu_multiply(memcpy(got, x, sizeof(float[MAX_COLS])), y, MAX_COLS))
+    TIME("exponentiate", MAX_COLS, "value", fast.exponentiate(x, MAX_COLS, y))
+}
+
+static void check_to_halves(void) {
+    enum { N = 4096 };
+    static half ours[N], theirs[N];
+    for (int i = 0; i < N; i++) x[i] = ldexpf(random_float(&seed), i % 48 - 28);
+    for (int i = 0; i < 512; i++)
+        x[i] = (half_to_float((half)(61 * i)) + half_to_float((half)(61 * i + 1))) / 2; /* ties */
+    x[0] = INFINITY, x[1] = -INFINITY;
+    plain.to_halves(theirs, x, N), fast.to_halves(ours, x, N);
+    verdict("to_halves", same_bits(ours, theirs, sizeof ours));
+    TIME("to_halves", N, "value", fast.to_halves(ours, x, N))
+}
+
+static void check_round_inputs(void) {
+    enum { GROUPS = MAX_COLS / GROUP_COLS };
+    bool ok = true;
+    for (int rotate = 0; rotate < 2; rotate++) {
+        fill(x, MAX_COLS, 5), fill(y, MAX_COLS, 2);
+        memset(x, 0, sizeof(float[GROUP_COLS]));
+        plain.round_inputs(rounded, x, rotate ? y : NULL, GROUPS);
+        fast.round_inputs(rounded + 1, x, rotate ? y : NULL, GROUPS);
+        int differing = 0;
+        for (const input_group *a = rounded, *b = a + 1; a < rounded + GROUPS * TILE_TOKENS;
+             a += TILE_TOKENS, b = a + 1) {
+            float sums[4] = {0};
+            for (int i = 0; i < GROUP_COLS; i++) {
+                differing += abs(a->codes[i] - b->codes[i]);
+                sums[i / 16] += (float)b->codes[i] * b->scale;
+            }
+            ok &= near(&b->scale, &a->scale, 1, 1e-6f) && near(b->sums16, sums, 4, 1e-5f) &&
+                  b->sums32[0] == b->sums16[0] + b->sums16[1] && b->sums32[1] == b->sums16[2] + b->sums16[3];
+        }
+        ok &= differing <= 2; /* a value may fall on the other side of a half */
+    }
+    verdict("round_inputs", ok);
+    TIME("round_inputs", MAX_COLS, "value", fast.round_inputs(rounded, x, y, GROUPS))
+}
+
+/* A block of random bytes, or with `extreme` of codes that are all lowest or all highest, with ordinary scales. */
+static void random_block(weight_type type, uint8_t *block, int extreme) {
+    const weight_format *format = &weight_formats[type];
+    for (bool ordinary = false; !ordinary;) {
+        for (int at = 0, field = 0; at < format->block_bytes; field++)
+            for (int size = format->fields[field], end = at + size; at < end; at++)
+                block[at] = extreme && size >= 16 ? (uint8_t)(extreme == 1 ? 0 : 255) : (uint8_t)random_next(&seed);
+        decoded_block decoded;
+        format->decode(block, &decoded);
+        ordinary = true;
+        for (int i = 0; i < format->block_cols / SCALE_COLS; i++)
+            ordinary &= fabsf(decoded.scale[i]) < 4 && fabsf(decoded.offset[i]) < 512;
+    }
+}
+
+static void random_panel(weight_type type, int cols, bool extreme) {
+    const weight_format *format = &weight_formats[type];
+    for (int i = 0; weight_is_float(type) && i < PANEL_ROWS * cols; i++) {
+        float value = random_float(&seed);
+        uint16_t narrow = type == WEIGHT_F16 ? half_from_float(value) : (uint16_t)(float_bits(value) >> 16);
+        memcpy(weights + i * format->block_bytes, type == WEIGHT_F32 ? (void *)&value : &narrow,
+               (size_t)format->block_bytes);
+    }
+    for (int b = 0; !weight_is_float(type) && b < cols / format->block_cols; b++) {
+        for (int row = 0; row < PANEL_ROWS; row++) {
+            uint8_t block[MAX_BLOCK_BYTES];
+            random_block(type, block, extreme ? 1 + row % 2 : 0);
+            panel_put_block(type, weights + b * format->block_bytes * PANEL_ROWS, row, block);
+        }
+    }
+}
+
+static bool product_agrees(weight_type type, int cols, bool extreme) {
+    random_panel(type, cols, extreme);
+    fill(x, (size_t)(TOKENS * cols), 1);
+    for (int i = 0; extreme && i < TOKENS * cols; i++) x[i] = i / cols % 2 ? -1 : 1; /* the most that sums can reach */
+    matrix m = {.type = type, .rows = weight_is_float(type) ? 29 : PANEL_ROWS, .cols = cols, .data = (buffer *)weights};
+    activations in = {TOKENS, cols, (buffer *)x, (buffer *)rounded};
+    for (int t = 0; t < TOKENS; t++) round_token(&fast, &in, t, x + t * cols, NULL);
+    panel_sums *theirs = (panel_sums *)expected, *ours = (panel_sums *)got, some[TOKENS];
+    panel_product(&plain, theirs, &m, 0, &in, 0, TOKENS);
+    panel_product(&fast, ours, &m, 0, &in, 0, TOKENS);
+    bool ok = true;
+    for (int t = 0; t < TOKENS; t++) {
+        ok &= near(ours[t], theirs[t], m.rows, 2e-5f);
+        panel_product(&fast, some, &m, 0, &in, t, 1);
+        ok &= same_bits(some, ours[t], sizeof(float) * (size_t)m.rows);
+        panel_product(&fast, some, &m, 0, &in, 0, t + 1);
+        for (int u = 0; u <= t; u++) ok &= same_bits(some[u], ours[u], sizeof(float) * (size_t)m.rows);
+    }
+    return ok;
+}
+
+/* Covers multiply_q4, unpack, multiply_tile and multiply_floats. */
+static void check_product(weight_type type) {
+    const weight_format *format = &weight_formats[type];
+    int small = weight_is_float(type) ? 37 : MAX(format->block_cols, GROUP_COLS);
+    verdict(format->name, product_agrees(type, small, false) && product_agrees(type, 3 * small, true) &&
+                              product_agrees(type, 5 * small, false));
+    if (timing) product_agrees(type, MAX_COLS, false);
+    matrix m = {.type = type, .rows = PANEL_ROWS, .cols = MAX_COLS, .data = (buffer *)weights};
+    activations in = {TOKENS, MAX_COLS, (buffer *)x, (buffer *)rounded};
+    for (int tokens = 1; tokens <= 16; tokens *= tokens == 1 ? 4 : 2) {
+        char name[32];
+        snprintf(name, sizeof name, "%s, %d tokens", format->name, tokens);
+        TIME(name, PANEL_ROWS * MAX_COLS * tokens, "MAC",
+             panel_product(&fast, (panel_sums *)got, &m, 0, &in, 0, tokens))
+    }
+}
+
+static void check_multiply_halves(void) {
+    enum { DEPTH = 64, STRIDE = 272 };
+    static half b[DEPTH * 256];
+    fill(x, COUNT_OF(b), 2), plain.to_halves(b, x, COUNT_OF(b));
+    bool ok = true;
+    for (int width = MAX_LANES; width <= 256; width += width < 96 ? MAX_LANES : 80) {
+        for (int rows = 1; rows <= TOKENS; rows++) {
+            half_product p = {expected, x, b, STRIDE, STRIDE, rows, 1 + (rows * 7 + width) % DEPTH, width, b};
+            size_t size = sizeof(float[STRIDE]) * (size_t)rows;
+            fill(y, STRIDE * (size_t)rows, 1), memcpy(expected, y, size), memcpy(got, y, size);
+            plain.multiply_halves(&p);
+            p.c = got, fast.multiply_halves(&p);
+            for (int row = 0; row < rows; row++) /* one row and one step at a time */
+                for (int k = 0; k < p.depth; k++)
+                    fast.multiply_halves(
+                        &(half_product){y + row * STRIDE, x + row * STRIDE + k, b + k * width, 0, 0, 1, 1, width, b});
+            ok &= near(got, expected, rows * STRIDE, 2e-6f) && same_bits(got, y, size);
+        }
+    }
+    verdict("multiply_halves", ok);
+    half_product one = {got, x, b, STRIDE, STRIDE, 1, DEPTH, 64, b}, many = one;
+    many.rows = 18;
+    TIME("multiply_halves, 1 row", DEPTH * 64, "MAC", fast.multiply_halves(&one))
+    TIME("multiply_halves, 18 rows", DEPTH * 64 * 18, "MAC", fast.multiply_halves(&many))
+}
+
+static void check_read_memory(void) {
+    enum { SIZE = 16 << 10 };
+    fill(x, SIZE / 4, 1);
+    bool ok = true;
+    for (int streams = 1; streams <= 4; streams *= 2)
+        ok &= fast.read_memory((uint8_t *)x, SIZE, streams) == plain.read_memory((uint8_t *)x, SIZE, 1);
+    verdict("read_memory", ok);
+    TIME("read_memory", SIZE, "B", fast.read_memory((uint8_t *)x, SIZE, 1))
+}
+
+int main(int argc, char **argv) {
+    timing = argc == 2 && !strcmp(argv[1], "--time");
+    if (argc > 1 && !timing) return fputs("usage: check_kernels [--time]\n", stderr), 2;
+    instruction_set best;
+    weft_error err;
+    if (!isa_choose(&best, &err)) return fprintf(stderr, "%s\n", err.message), 2;
+    plain = kernels_for(ISA_C);
+    for (isa = ISA_C; isa <= best; isa++) {
+        fast = kernels_for(isa);
+        check_elementwise();
+        check_to_halves();
+        check_round_inputs();
+        for (weight_type type = 0; type < N_WEIGHT_TYPES; type++) check_product(type);
+        check_multiply_halves();
+        check_read_memory();
+    }
+    int n_skipped = (n_passed + n_failed) / (int)(best + 1) * (int)(N_ISAS - 1 - best);
+    for (; isa < N_ISAS; isa++) printf("skipped: %s, which this CPU lacks or WEFT_CPU rules out\n", isa_names[isa]);
+    printf("%d passed, %d failed, %d skipped\n", n_passed, n_failed, n_skipped);
+    return n_failed > 0;
+}
