@@ -1,0 +1,86 @@
+/* The forward pass and the commit. They only enqueue: nothing here reads a result or branches on one. */
+#include "model/family.h"
+
+#include <assert.h>
+
+bool model_check_tokens(const model *m, const int32_t *tokens, size_t count, weft_error *err) {
+    for (size_t i = 0; i < count; i++)
+        if (tokens[i] < 0 || tokens[i] >= m->shape.vocabulary)
+            return FAIL(err, WEFT_ERR_ARGUMENT, "the token id %d is outside the model's vocabulary of %d", tokens[i],
+                        m->shape.vocabulary);
+    return true;
+}
+
+static bool admit(const model *m, const token_tree *t, weft_error *err) {
+    if (!model_check_tokens(m, t->tokens, (size_t)t->n_sure + (size_t)t->n_guesses, err)) return false;
+    if (t->sequence->length + t->n_sure > m->context)
+        return FAIL(err, WEFT_ERR_CONTEXT, "the context of %d tokens is full", m->context);
+    return sequence_reserve(t->sequence, tree_slots(t), err);
+}
+
+/* Puts the trees' nodes, page tables and guesses into the batch's buffers. */
+static batch describe(model *m, const pass *p) {
+    backend *device = m->backend;
+    batch b = m->scratch.batch;
+    batch_row rows[MAX_PASS_ROWS];
+    batch_tree trees[MAX_PASS_ROWS];
+    int32_t n_pages = 0, n_guesses = 0;
+    for (; b.n_trees < p->n_trees; b.n_trees++) {
+        const token_tree *t = &p->trees[b.n_trees];
+        const sequence *s = t->sequence;
+        int n_rows = t->n_sure + t->n_guesses;
+        assert(n_rows > 0 && b.n_rows + n_rows <= MAX_PASS_ROWS);
+        sequence_add_tree(t, b.n_trees, rows + b.n_rows);
+        trees[b.n_trees] = (batch_tree){b.n_rows, n_rows, s->length, s->n_guesses, n_pages, n_guesses};
+        device->write(device, buffer_at(b.pages, 4 * (uint64_t)n_pages), s->pages, 4 * (uint64_t)s->n_pages);
+        device->write(device, buffer_at(b.parents, 4 * (uint64_t)n_guesses), s->parents, 4 * (uint64_t)s->n_guesses);
+        b.n_rows += n_rows, n_pages += s->n_pages, n_guesses += s->n_guesses;
+    }
+    device->write(device, b.rows, rows, (uint64_t)b.n_rows * sizeof *rows);
+    device->write(device, b.trees, trees, (uint64_t)b.n_trees * sizeof *trees);
+    device->write(device, m->scratch.outputs, p->outputs, (uint64_t)p->n_outputs * sizeof *p->outputs);
+    return b;
+}
+
+static void run_head(model *m, int n_outputs) {
+    const scratch *s = &m->scratch;
+    activations in = projection_prepare(m, &m->head, s->residual, s->outputs, n_outputs);
+    m->backend->multiply(
+        m->backend, &(op_multiply){.in = in, .n_matrices = 1, .matrices = {m->head.matrices[0]}, .out = {s->logits}});
+    if (m->head.remainder.data) m->backend->refine(m->backend, &(op_refine){in, m->head.remainder, s->logits});
+}
+
+bool model_forward(model *m, const pass *p, weft_error *err) {
+    for (int i = 0; i < p->n_trees; i++)
+        if (!admit(m, &p->trees[i], err)) return false;
+    backend *device = m->backend;
+    const scratch *s = &m->scratch;
+    const projection *table = &m->embedding;
+    batch b = describe(m, p);
+    uint64_t residual_bytes = (uint64_t)b.n_rows * (uint64_t)m->shape.hidden * sizeof(float);
+
+    if (p->residual_in) device->copy(device, &(op_copy){s->residual, p->residual_in, residual_bytes});
+    else
+        device->embed(device, &(op_embed){b, table->matrices[0], table->remainder, table->channel_scales, s->residual});
+    device->angles(device, &(op_angles){b, m->frequencies, m->shape.n_pairs, m->shape.rope_magnitude, s->angles});
+    for (int i = p->first_layer; i < (p->end_layer ? p->end_layer : m->shape.n_layers); i++)
+        m->family->run_layer(m, &b, &m->layers[i]);
+    if (p->residual_out) device->copy(device, &(op_copy){p->residual_out, s->residual, residual_bytes});
+    if (p->n_outputs) run_head(m, p->n_outputs);
+    return true;
+}
+
+bool model_read_logits(model *m, float *out, int count, weft_error *err) {
+    uint64_t size = (uint64_t)count * (uint64_t)m->shape.vocabulary * sizeof *out;
+    return m->backend->read(m->backend, out, m->scratch.logits, size, err);
+}
+
+void model_commit(model *m, sequence *s, int guess) {
+    if (!s->n_guesses) return;
+    int32_t moves[1 + 2 * MAX_GUESSES];
+    sequence_commit(s, guess, moves);
+    m->backend->write(m->backend, m->scratch.moves, moves, (uint64_t)(1 + 2 * moves[0]) * sizeof *moves);
+    for (int i = 0; i < m->shape.n_layers; i++)
+        m->backend->move_slots(m->backend,
+                               &(op_move_slots){attention_cache(m, &m->layers[i].attention), m->scratch.moves});
+}

@@ -1,0 +1,76 @@
+/* A model on a backend, and the one primitive that runs it: forward a batch of token trees, then commit a path.
+ * Prefill is a chain, plain decoding a tree of one node, and speculation a bushy tree. One thread at a time. */
+#pragma once
+
+#include "format/checkpoint.h"
+#include "model/blocks.h"
+#include "model/shape.h"
+#include "state/sequence.h"
+
+/* One matrix as the checkpoint has it. */
+typedef struct {
+    matrix *matrix;
+    const char *name;
+    const void *data;
+} stored_matrix;
+
+struct model {
+    const struct family *family;
+    model_shape shape;
+    backend *backend;
+    const checkpoint *source;
+    const char *quant; /* "q4", "q8" or "none" */
+    bool random;       /* the source had a shape but no weights */
+
+    projection embedding, head; /* when tied, the embedding is a copy of the head */
+    layer *layers;
+    buffer *frequencies;
+
+    uint64_t weight_bytes;
+    uint64_t pass_bytes; /* of weights, that a pass with logits reads */
+    int context;
+    page_pool pages;
+    scratch scratch;
+
+    /* What was loaded, for conversion. */
+    bytes projections; /* projection *, in the order of use */
+    bytes matrices;    /* stored_matrix */
+    bytes vectors;     /* const tensor * */
+    arena memory;
+};
+
+typedef struct {
+    const char *random_quant; /* the type of the weights to make up if the source has none */
+    int context;              /* 0: the most that the model allows and memory holds */
+    bool layer_by_layer;      /* the weights need not fit in memory together, and the context is only a wish */
+} model_options;
+
+/* The backend borrows from the checkpoint and the model: destroy it first. */
+model *model_load(const checkpoint *source, backend *b, const model_options *options, weft_error *err);
+void model_free(model *m);
+
+typedef struct {
+    const token_tree *trees; /* of different sequences; their nodes, in order, are the rows: at most MAX_PASS_ROWS */
+    int n_trees;
+    const int32_t *outputs; /* the rows that need logits */
+    int n_outputs;
+    int first_layer, end_layer; /* 0, 0: all */
+    buffer *residual_in;        /* [rows][hidden], in place of the embeddings; may be NULL */
+    buffer *residual_out;       /* may be NULL */
+} pass;
+
+bool model_check_tokens(const model *m, const int32_t *tokens, size_t count, weft_error *err);
+
+/* Enqueues the pass. On failure no sequence has gained a token. */
+bool model_forward(model *m, const pass *p, weft_error *err);
+
+/* Waits for the last pass and copies the logits of its first `count` outputs to out[count][vocabulary]. */
+bool model_read_logits(model *m, float *out, int count, weft_error *err);
+
+/* Makes the path down to `guess` (-1: no guess) part of the sequence. */
+void model_commit(model *m, sequence *s, int guess);
+
+/* The cache that one token's attention reads at this depth. */
+static inline uint64_t model_cache_bytes(const model *m, int depth) {
+    return m->pages.page_bytes / PAGE_TOKENS * (uint64_t)depth;
+}

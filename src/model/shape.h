@@ -1,0 +1,41 @@
+/* A model's sizes and settings, read from its config.json and checked. */
+#pragma once
+
+#include "backend/ops.h"
+#include "base/json.h"
+
+enum { MAX_LAYERS = 1024, MAX_VOCABULARY = 1 << 21, MAX_CONTEXT = 1 << 24 };
+
+typedef struct {
+    int n_layers, hidden, vocabulary, max_context;
+    int n_heads, n_kv_heads, head_dim;
+    int mlp_width;
+    float epsilon;
+    bool tied, head_norms, attention_bias, mlp_bias;
+    int n_pairs; /* of each head's elements, that RoPE turns */
+    float frequencies[MAX_HEAD_DIM / 2], rope_magnitude;
+} model_shape;
+
+/* Reads keys of one JSON object. The first fault sticks, and later calls return harmless values. */
+typedef struct {
+    const json *object;
+    weft_error *err;
+    bool failed;
+} config_reader;
+
+enum { REQUIRED = 0 };
+
+/* A whole number from 1 to `most`. */
+int config_size(config_reader *r, const char *key, int fallback, int most);
+/* A number above zero. */
+double config_real(config_reader *r, const char *key, double fallback);
+bool config_flag(config_reader *r, const char *key, bool fallback);
+
+/* Records a fault, unless there is one already. */
+#define CONFIG_FAIL(r, ...) ((r)->failed ? (void)0 : (error_set((r)->err, __VA_ARGS__), (void)((r)->failed = true)))
+
+/* The keys that every family has. `head_dim` is the default for that key; 0 means hidden / heads. */
+void shape_read_common(config_reader *r, model_shape *shape, int head_dim);
+
+/* Fills the RoPE fields from either spelling of the keys. */
+void shape_read_rope(config_reader *r, model_shape *shape);

@@ -1,0 +1,25 @@
+/* A pool of equal pages in backend memory, reference-counted and copy-on-write. */
+#pragma once
+
+#include "backend/backend.h"
+
+typedef struct {
+    backend *backend;
+    buffer *memory;
+    uint64_t page_bytes;
+    int n_pages, n_free;
+    int32_t *references;
+    int32_t *free_pages; /* a stack: the page used last is used next, so memory grows only with what is in use */
+} page_pool;
+
+bool page_pool_init(page_pool *pool, backend *b, uint64_t page_bytes, int n_pages, weft_error *err);
+void page_pool_free(page_pool *pool);
+
+/* The pool must have a free page. Its contents are stale. */
+int32_t page_take(page_pool *pool);
+static inline void page_share(page_pool *pool, int32_t page) { pool->references[page]++; }
+static inline bool page_is_shared(const page_pool *pool, int32_t page) { return pool->references[page] > 1; }
+void page_release(page_pool *pool, int32_t page);
+
+/* Gives up a share of `page` for a page of one's own with the same contents. A shared page needs a free one. */
+int32_t page_make_private(page_pool *pool, int32_t page);

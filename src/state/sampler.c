@@ -1,0 +1,119 @@
+#include "state/sampler.h"
+
+#include <math.h>
+#include <stdlib.h>
+
+static bool check_range(const char *name, float value, float low, float high, weft_error *err) {
+    return (value >= low && value <= high) ||
+           FAIL(err, WEFT_ERR_ARGUMENT, "%s is %g, but must be from %g to %g", name, value, low, high);
+}
+
+bool sampling_check(const sampling *s, weft_error *err) {
+    return check_range("the temperature", s->temperature, 0, 100, err) && check_range("top-p", s->top_p, 0, 1, err) &&
+           check_range("min-p", s->min_p, 0, 1, err) && check_range("top-k", (float)s->top_k, 0, 0x1p31f, err) &&
+           check_range("the repetition penalty", s->repetition_penalty, 0, 100, err) &&
+           check_range("the presence penalty", s->presence_penalty, -100, 100, err) &&
+           check_range("the frequency penalty", s->frequency_penalty, -100, 100, err);
+}
+
+bool sampler_init(sampler *s, int n_tokens, weft_error *err) {
+    *s = (sampler){n_tokens, calloc((size_t)n_tokens, sizeof *s->counts), calloc((size_t)n_tokens, sizeof(candidate))};
+    return (s->counts && s->candidates) || FAIL_MEMORY(err);
+}
+
+void sampler_free(sampler *s) {
+    free(s->counts);
+    free(s->candidates);
+    *s = (sampler){0};
+}
+
+static void penalize(sampler *s, const sampling *how, float *logits, const int32_t *history, size_t length,
+                     size_t n_prompt) {
+    float repetition = how->repetition_penalty > 0 ? how->repetition_penalty : 1;
+    if (repetition == 1 && how->presence_penalty == 0 && how->frequency_penalty == 0) return;
+    /* A count is 1 for a token that occurred at all, plus its uses in the reply. */
+    for (size_t i = 0; i < length; i++)
+        if (history[i] < s->n_tokens) s->counts[history[i]] = MAX(s->counts[history[i]], 1) + (i >= n_prompt);
+    for (size_t i = 0; i < length; i++) {
+        int32_t token = history[i];
+        if (token >= s->n_tokens || !s->counts[token]) continue;
+        int uses = s->counts[token] - 1;
+        s->counts[token] = 0;
+        logits[token] = logits[token] > 0 ? logits[token] / repetition : logits[token] * repetition;
+        if (uses) logits[token] -= how->presence_penalty + how->frequency_penalty * (float)uses;
+    }
+}
+
+static bool ranks_before(candidate a, candidate b) {
+    return a.score > b.score || (a.score == b.score && a.token < b.token);
+}
+
+static void sift_down(candidate *heap, int count, int at) {
+    candidate moving = heap[at];
+    for (int child; (child = 2 * at + 1) < count; at = child) {
+        if (child + 1 < count && ranks_before(heap[child + 1], heap[child])) child++;
+        if (!ranks_before(heap[child], moving)) break;
+        heap[at] = heap[child];
+    }
+    heap[at] = moving;
+}
+
+/* Moves the best to the end, from the last place down, until there are `most` or their weight reaches `mass`. A heap
+ * spares sorting the rest. Returns how many it moved. */
+static int take_best(candidate *list, int count, int most, double mass) {
+    for (int at = count / 2 - 1; at >= 0; at--) sift_down(list, count, at);
+    int taken = 0;
+    for (double sum = 0; taken < MIN(most, count) && sum < mass; taken++) {
+        candidate best = list[0];
+        int last = count - 1 - taken;
+        list[0] = list[last];
+        sift_down(list, last, 0);
+        list[last] = best;
+        sum += expf(best.score);
+    }
+    return taken;
+}
+
+/* Noise is -ln(-ln u) with u from 32 bits, so no token further than this below the best can win. */
+static const float NOISE_RANGE = 26.1f;
+
+int32_t sampler_choose(sampler *s, const sampling *how, float *logits, const int32_t *history, size_t length,
+                       size_t n_prompt) {
+    penalize(s, how, logits, history, length, n_prompt);
+    int32_t choice = 0;
+    float top = -INFINITY;
+    for (int32_t token = 0; token < s->n_tokens; token++)
+        if (logits[token] > top) top = logits[choice = token];
+    if (how->temperature == 0) return choice;
+
+    candidate *list = s->candidates;
+    int count = 0;
+    for (int32_t token = 0; token < s->n_tokens; token++) {
+        list[count] = (candidate){(logits[token] - top) / how->temperature, token};
+        count += list[count].score >= -NOISE_RANGE;
+    }
+    if (how->top_k > 0 && how->top_k < count) {
+        list += count - take_best(list, count, how->top_k, INFINITY);
+        count = how->top_k;
+    }
+    if (how->top_p > 0 && how->top_p < 1) {
+        double total = 0;
+        for (int i = 0; i < count; i++) total += expf(list[i].score);
+        int taken = take_best(list, count, count, total * how->top_p);
+        list += count - taken;
+        count = taken;
+    }
+
+    float floor = how->min_p > 0 ? logf(how->min_p) : -INFINITY;
+    uint64_t key = mix64(mix64(how->seed) + length);
+    double best = -INFINITY;
+    for (int i = 0; i < count; i++) {
+        uint32_t bits = (uint32_t)(mix64(key + 0x9e3779b97f4a7c15u * (uint64_t)list[i].token) >> 32);
+        /* The leading ones of u bound the noise, which spares most tokens the logarithms. */
+        double ceiling = list[i].score + 0.6932 * (__builtin_clzll((uint64_t)(uint32_t)~bits << 32 | 1u << 31) + 1);
+        if (list[i].score < floor || ceiling < best) continue;
+        double noisy = list[i].score - log(-log((bits + 0.5) * 0x1p-32));
+        if (noisy > best || (noisy == best && list[i].token < choice)) best = noisy, choice = list[i].token;
+    }
+    return choice;
+}

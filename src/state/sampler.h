@@ -1,0 +1,34 @@
+/* From logits to a token: penalties, temperature, top-k, top-p, min-p, in that order, then the Gumbel-max trick.
+ * The noise is a function of (seed, position, token) alone, so a choice never depends on how it was reached. */
+#pragma once
+
+#include "base/common.h"
+#include "base/error.h"
+
+typedef struct {
+    uint64_t seed;
+    float temperature, top_p, min_p;
+    int32_t top_k;
+    float repetition_penalty, presence_penalty, frequency_penalty; /* zero turns each of these and the filters off */
+} sampling;
+
+bool sampling_check(const sampling *s, weft_error *err);
+
+typedef struct {
+    float score;
+    int32_t token;
+} candidate;
+
+/* Working memory, which holds nothing between calls. */
+typedef struct {
+    int n_tokens; /* ids from here on are padding and never chosen */
+    int32_t *counts;
+    candidate *candidates;
+} sampler;
+
+bool sampler_init(sampler *s, int n_tokens, weft_error *err);
+void sampler_free(sampler *s);
+
+/* The token after history[0..length), whose first n_prompt are the prompt. Overwrites `logits`. */
+int32_t sampler_choose(sampler *s, const sampling *how, float *logits, const int32_t *history, size_t length,
+                       size_t n_prompt);

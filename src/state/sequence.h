@@ -1,0 +1,48 @@
+/* The state of one conversation, and the token trees that extend it. */
+#pragma once
+
+#include "state/pages.h"
+
+typedef struct {
+    page_pool *pool;
+    int32_t *pages; /* one for each PAGE_TOKENS slots */
+    int n_pages, capacity;
+    int length;                   /* committed tokens */
+    int n_guesses;                /* computed but not committed; they use the slots after `length` */
+    int32_t parents[MAX_GUESSES]; /* an earlier guess, or -1 for the last committed token */
+} sequence;
+
+/* Sure nodes form a chain and commit as they are computed. Guesses hang from the last of them, only read what is
+ * committed, and wait for a commit. A tree with no sure nodes adds to the guesses that wait; any other drops them. */
+typedef struct {
+    sequence *sequence;
+    const int32_t *tokens; /* the sure nodes, then the guesses */
+    int n_sure, n_guesses;
+    const int32_t *parents; /* [n_guesses], numbered as in sequence.parents */
+} token_tree;
+
+static inline sequence sequence_new(page_pool *pool) { return (sequence){.pool = pool}; }
+
+/* Gives back every page. The sequence is then empty and usable. */
+void sequence_clear(sequence *s);
+
+/* Makes `to` hold the first `length` committed tokens of `from`, sharing their pages. A fork that is left alone is a
+ * snapshot, and forking from it restores it. */
+bool sequence_fork(sequence *to, const sequence *from, int length, weft_error *err);
+
+/* Free pages that sequence_reserve would use. */
+int sequence_pages_wanted(const sequence *s, int n_slots);
+
+/* Makes slots length..n_slots the sequence's own to write. On failure nothing changes. */
+bool sequence_reserve(sequence *s, int n_slots, weft_error *err);
+
+/* Slots in use once the tree has been computed. */
+static inline int tree_slots(const token_tree *t) {
+    return t->sequence->length + (t->n_sure ? t->n_sure : t->sequence->n_guesses) + t->n_guesses;
+}
+
+/* Records the tree's nodes in its sequence, whose slots must be reserved, and describes them for the backend. */
+void sequence_add_tree(const token_tree *t, int32_t number, batch_row *rows);
+
+/* Commits the path down to `guess` (-1: none) and drops the other guesses. Fills `moves` as op_move_slots wants it. */
+void sequence_commit(sequence *s, int guess, int32_t moves[1 + 2 * MAX_GUESSES]);
