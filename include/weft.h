@@ -100,6 +100,9 @@ void weft_chat_free(weft_chat *chat);
 /* Appends a copy of a message. `role` is "system", "user", "assistant" or "tool". On failure `chat` is as it was. */
 bool weft_chat_add(weft_chat *chat, const char *role, const char *text, size_t length, weft_error *err);
 
+/* Keeps only the first `count` messages. */
+void weft_chat_truncate(weft_chat *chat, size_t count);
+
 /* Gives the prompt for the assistant's next turn, by the model's own template. Marker text inside a message stays
  * plain text. On success the caller releases *tokens with weft_free. */
 bool weft_chat_prompt(const weft_model *model, const weft_chat *chat, int32_t **tokens, size_t *count, weft_error *err);

@@ -1,0 +1,22 @@
+/* What lies behind weft.h. */
+#pragma once
+
+#include "engine/engine.h"
+#include "store/store.h"
+#include "text/chat.h"
+
+struct weft_model {
+    opened_model opened;
+    engine *engine;
+    tokenizer *tokenizer;
+    chat_format *chat_format;
+    token_list end_tokens;
+    weft_generate_options defaults;
+};
+
+/* A caller's struct may be from an older release, and so shorter than ours. Both begin with their size. */
+bool struct_import(void *ours, size_t size, const void *theirs, weft_error *err);
+void struct_export(void *theirs, const void *ours, size_t size);
+
+/* Hands the list's memory to the caller, or frees it if `ok` is false. */
+bool tokens_export(bool ok, token_list *list, int32_t **tokens, size_t *count, weft_error *err);

@@ -1,0 +1,100 @@
+/* Loading: the model, its tokenizer and template, and what its makers say about generating. */
+#include "api/api.h"
+#include "base/system.h"
+#include "model/family.h"
+
+#include <stdlib.h>
+
+static void add_end_token(weft_model *m, int64_t id) {
+    if (id >= 0 && id < m->opened.model->shape.vocabulary)
+        token_list_append(&m->end_tokens, &(int32_t){(int32_t)id}, 1);
+}
+
+static void add_end_tokens(weft_model *m, const json *config) {
+    const json *ids = json_get(config, "eos_token_id");
+    int64_t id;
+    if (json_integer(ids, &id)) add_end_token(m, id);
+    for (size_t i = 0; i < json_count(ids); i++)
+        if (json_integer(json_at(ids, i), &id)) add_end_token(m, id);
+}
+
+/* As in transformers, a model that says nothing is greedy. */
+static weft_generate_options recommended_sampling(const json *config) {
+    const json *sample = json_get(config, "do_sample");
+    double temperature = json_number(json_get(config, "temperature"), json_is(sample, JSON_TRUE));
+    int64_t top_k = 0;
+    json_integer(json_get(config, "top_k"), &top_k);
+    return (weft_generate_options){
+        .size = sizeof(weft_generate_options),
+        .temperature = json_is(sample, JSON_FALSE) ? 0 : (float)temperature,
+        .top_k = (int32_t)MAX(0, MIN(top_k, INT32_MAX)),
+        .top_p = (float)json_number(json_get(config, "top_p"), 0),
+        .min_p = (float)json_number(json_get(config, "min_p"), 0),
+        .repetition_penalty = (float)json_number(json_get(config, "repetition_penalty"), 0),
+        .presence_penalty = (float)json_number(json_get(config, "presence_penalty"), 0),
+        .frequency_penalty = (float)json_number(json_get(config, "frequency_penalty"), 0),
+    };
+}
+
+static bool read_generation_config(weft_model *m, weft_error *err) {
+    checkpoint *files = m->opened.files;
+    path name = path_format("%s/generation_config.json", files->name);
+    const json *config = is_file(name.text) ? json_read_file(&files->memory, name.text, err) : files->config;
+    if (!config) return false;
+    m->defaults = recommended_sampling(config);
+    add_end_tokens(m, config);
+    add_end_tokens(m, files->config);
+    /* Some configs leave out the token that their own template ends a turn with. */
+    const char *const markers[] = {chat_format_end_token(m->chat_format), "<|im_end|>", "<|eot_id|>"};
+    for (size_t i = 0; i < COUNT_OF(markers); i++)
+        if (markers[i]) add_end_token(m, tokenizer_find(m->tokenizer, markers[i]));
+    return !m->end_tokens.failed || FAIL_MEMORY(err);
+}
+
+static bool load(weft_model *m, const char *name, const weft_load_options *options, weft_error *err) {
+    if (!store_open(&m->opened, name, options, false, err)) return false;
+    m->tokenizer = tokenizer_load(m->opened.files->name, err);
+    m->chat_format = m->tokenizer ? chat_format_load(m->opened.files->name, err) : NULL;
+    if (!m->chat_format || !read_generation_config(m, err)) return false;
+    m->engine = engine_new(m->opened.model, tokenizer_size(m->tokenizer), &m->end_tokens, err);
+    return m->engine;
+}
+
+weft_model *weft_model_load(const char *name, const weft_load_options *options, weft_error *err) {
+    weft_load_options ours = {0};
+    if (options && !struct_import(&ours, sizeof ours, options, err)) return NULL;
+    weft_model *m = calloc(1, sizeof *m);
+    if (!m) return NULL_MEMORY(err);
+    if (load(m, name, &ours, err)) return m;
+    weft_model_free(m);
+    return NULL;
+}
+
+void weft_model_free(weft_model *m) {
+    if (!m) return;
+    engine_free(m->engine);
+    chat_format_free(m->chat_format);
+    tokenizer_free(m->tokenizer);
+    token_list_free(&m->end_tokens);
+    store_close(&m->opened);
+    free(m);
+}
+
+void weft_model_describe(const weft_model *m, weft_model_info *info) {
+    const model *core = m->opened.model;
+    weft_model_info ours = {.family = core->family->name,
+                            .quant = core->quant,
+                            .device = core->backend->name,
+                            .threads = core->backend->threads,
+                            .context = core->context,
+                            .vocabulary = core->shape.vocabulary,
+                            .has_chat_template = chat_format_has_template(m->chat_format),
+                            .weight_bytes = core->weight_bytes};
+    struct_export(info, &ours, sizeof ours);
+}
+
+void weft_generate_defaults(const weft_model *m, weft_generate_options *options) {
+    weft_generate_options ours = m->defaults;
+    ours.seed = system_random() >> 32; /* short enough to type again */
+    struct_export(options, &ours, sizeof ours);
+}

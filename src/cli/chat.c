@@ -1,0 +1,91 @@
+/* The interactive chat. */
+#include "base/system.h"
+#include "cli/reply.h"
+#include "cli/terminal.h"
+
+#include <histedit.h>
+#include <langinfo.h>
+#include <locale.h>
+#include <poll.h>
+#include <signal.h>
+#include <stdio.h>
+#include <string.h>
+#include <unistd.h>
+
+enum { HISTORY_LINES = 1000, PASTE_GAP_MS = 10 };
+
+static bool continuing;
+
+static char *prompt_text(EditLine *editor) {
+    (void)editor;
+    return continuing ? ". " : "> ";
+}
+
+/* A turn goes on after a line that ends in a backslash, and through the lines of a paste. False at the input's end. */
+static bool read_turn(EditLine *editor, bytes *turn) {
+    bytes_truncate(turn, 0);
+    for (continuing = false;; continuing = true) {
+        int count;
+        const char *line = el_gets(editor, &count);
+        if (interrupted() == SIGINT) {
+            forget_interrupt();
+            fputs("\n", stderr);
+            bytes_truncate(turn, 0);
+            return true;
+        }
+        if (!line) return false;
+        size_t length = strcspn(line, "\r\n");
+        bool pasted = poll(&(struct pollfd){.fd = STDIN_FILENO, .events = POLLIN}, 1, PASTE_GAP_MS) > 0;
+        bool marked = !pasted && length > 0 && line[length - 1] == '\\';
+        bytes_append(turn, line, length - marked);
+        if (!pasted && !marked) return true;
+        bytes_append_text(turn, "\n");
+    }
+}
+
+static bool exchange(weft_model *model, weft_chat *chat, const arguments *a, const bytes *turn, weft_error *err) {
+    bytes reply = {0};
+    bool ok = weft_chat_add(chat, "user", turn->data, turn->length, err) &&
+              reply_in_chat(model, chat, a, clock_seconds(), &reply, err) &&
+              weft_chat_add(chat, "assistant", bytes_text(&reply), reply.length, err);
+    bytes_free(&reply);
+    if (interrupted() == SIGINT) forget_interrupt();
+    return ok;
+}
+
+static void take_turns(weft_model *model, weft_chat *chat, const arguments *a, EditLine *editor, History *lines) {
+    size_t opening = a->text[OPTION_SYSTEM] ? 1 : 0, n_messages = opening;
+    bytes turn = {0};
+    while (!interrupted() && read_turn(editor, &turn) && strcmp(bytes_text(&turn), "/exit") != 0) {
+        weft_error err;
+        if (turn.failed || turn.length == strspn(bytes_text(&turn), " \t\n")) continue;
+        history(lines, &(HistEvent){0}, H_ENTER, turn.data);
+        if (!strcmp(turn.data, "/clear")) n_messages = opening, remark("a new conversation");
+        else if (exchange(model, chat, a, &turn, &err)) n_messages += 2;
+        else fprintf(stderr, "weft: %s%s\n", err.message, err.code == WEFT_ERR_CONTEXT ? ", or /clear" : "");
+        weft_chat_truncate(chat, n_messages);
+    }
+    bytes_free(&turn);
+}
+
+bool converse(weft_model *model, weft_chat *chat, const arguments *a, weft_error *err) {
+    /* Under the bare C locale the editor would drop every letter beyond ASCII. */
+    if (!setlocale(LC_CTYPE, "") || strcmp(nl_langinfo(CODESET), "UTF-8") != 0) setlocale(LC_CTYPE, "C.UTF-8");
+    EditLine *editor = el_init("weft", stdin, isatty(STDOUT_FILENO) ? stdout : stderr, stderr);
+    History *lines = history_init();
+    bool ok = (editor && lines) || FAIL_MEMORY(err);
+    if (ok) {
+        history(lines, &(HistEvent){0}, H_SETSIZE, HISTORY_LINES);
+        el_set(editor, EL_EDITOR, "emacs");
+        el_set(editor, EL_PROMPT, prompt_text);
+        el_set(editor, EL_HIST, history, lines);
+        el_set(editor, EL_BIND, "^I", "ed-insert", NULL);
+        el_source(editor, NULL);
+        remark("Ctrl-C stops a reply, /clear starts afresh, Ctrl-D or /exit leaves; end a line with \\ to go on");
+        take_turns(model, chat, a, editor, lines);
+        fputs("\n", stderr);
+    }
+    if (lines) history_end(lines);
+    if (editor) el_end(editor);
+    return ok;
+}

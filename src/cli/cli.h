@@ -1,0 +1,78 @@
+/* The command line: what the commands share. */
+#pragma once
+
+#include "base/progress.h"
+#include "format/checkpoint.h"
+
+enum { MAX_OPTION_VALUES = 64, MAX_INPUT_BYTES = 64 << 20 };
+
+typedef enum {
+    OPTION_QUANT,
+    OPTION_DRAFT,
+    OPTION_THREADS,
+    OPTION_DEVICE,
+    OPTION_CTX,
+    OPTION_MAX_TOKENS,
+    OPTION_TEMPERATURE,
+    OPTION_TOP_K,
+    OPTION_TOP_P,
+    OPTION_MIN_P,
+    OPTION_REPETITION_PENALTY,
+    OPTION_PRESENCE_PENALTY,
+    OPTION_FREQUENCY_PENALTY,
+    OPTION_SEED,
+    OPTION_STOP,
+    OPTION_SYSTEM,
+    OPTION_RAW,
+    OPTION_OUT,
+    OPTION_PLAIN,
+    OPTION_TEXT,
+    OPTION_IDS,
+    OPTION_AGAINST,
+    OPTION_SAVE_LOGITS,
+    OPTION_PIECE,
+    OPTION_SKIP,
+    OPTION_DEPTH,
+    OPTION_ROUNDS,
+    OPTION_JSON,
+    N_OPTIONS,
+} option_id;
+
+#define OPTION_BIT(id) ((uint64_t)1 << (id))
+#define OPTION_RANGE(first, last) (2 * OPTION_BIT(last) - OPTION_BIT(first))
+#define LOAD_OPTIONS OPTION_RANGE(OPTION_QUANT, OPTION_CTX)
+
+/* A parsed call. Numbers have been checked against their ranges. */
+typedef struct {
+    char *const *operands;
+    int n_operands;
+    const char *text[N_OPTIONS]; /* NULL if not given; the last if given twice */
+    const char *stops[MAX_OPTION_VALUES];
+    size_t n_stops;
+} arguments;
+
+double option_number(const arguments *a, option_id id, double fallback);
+static inline int option_int(const arguments *a, option_id id, int fallback) {
+    return (int)option_number(a, id, fallback);
+}
+
+/* With the terminal's progress bar. */
+weft_load_options load_options(const arguments *a);
+
+typedef struct {
+    const char *name, *operands, *summary;
+    int min_operands, max_operands;
+    uint64_t options;
+    bool (*run)(const arguments *a, weft_error *err); /* WEFT_ERR_ARGUMENT means a wrong call */
+} command;
+
+extern const command run_command, pull_command, list_command, rm_command, info_command, quantize_command,
+    tokenize_command, eval_command, bench_command;
+
+/* Sets *help instead if the call asks for it. */
+bool arguments_parse(arguments *out, const command *c, int argc, char **argv, bool *help, weft_error *err);
+void command_help(const command *c);
+
+/* The tokens of a text file, and those that the model wants before a text. */
+bool text_file_tokens(const checkpoint *files, const char *name, token_list *start, token_list *tokens,
+                      weft_error *err);

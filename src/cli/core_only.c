@@ -1,0 +1,28 @@
+/* What stands in for the tokenizer and the hub in the build that needs no libraries. */
+#include "cli/cli.h"
+#include "store/calibration.h"
+#include "store/hub.h"
+
+#define ABSENT(err, what)                                                                                              \
+    FAIL(err, WEFT_ERR_UNSUPPORTED, "the core-only build has no " what "; `make` builds all of weft")
+
+const char calibration_suffix[] = "-uncalibrated";
+
+bool calibration_from_text(calibration *c, const checkpoint *source, weft_error *err) {
+    (void)c, (void)source, (void)err;
+    return true;
+}
+
+bool text_file_tokens(const checkpoint *files, const char *name, token_list *start, token_list *tokens,
+                      weft_error *err) {
+    (void)files, (void)name, (void)start, (void)tokens;
+    return ABSENT(err, "tokenizer");
+}
+
+bool hub_find(const char *name, path *snapshot) { return (void)name, (void)snapshot, false; }
+bool hub_remove(const char *name, weft_error *err) { return (void)name, ABSENT(err, "downloads"); }
+
+bool download_model(const char *name, const convert_options *options, path *snapshot, weft_error *err) {
+    (void)name, (void)options, (void)snapshot;
+    return ABSENT(err, "downloads");
+}

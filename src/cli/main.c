@@ -1,0 +1,53 @@
+#include "cli/cli.h"
+#include "cli/terminal.h"
+
+#include <signal.h>
+#include <stdio.h>
+#include <string.h>
+
+enum { STATUS_FAILED = 1, STATUS_WRONG_CALL = 2 };
+
+static const command *const commands[] = {
+#ifndef WEFT_CORE_ONLY
+    &run_command,  &pull_command,  &list_command, &rm_command, &info_command, &quantize_command, &tokenize_command,
+#endif
+    &eval_command, &bench_command,
+};
+
+static void print_usage(FILE *to) {
+    fputs("usage: weft COMMAND [OPTIONS]\n\n", to);
+    for (size_t i = 0; i < COUNT_OF(commands); i++)
+        fprintf(to, "  %-28s%.*s\n", path_format("%s %s", commands[i]->name, commands[i]->operands).text,
+                (int)strcspn(commands[i]->summary, "\n"), commands[i]->summary);
+    fputs("\nMODEL is a Hugging Face name, such as HuggingFaceTB/SmolLM2-1.7B-Instruct, or a folder.\n"
+          "`weft COMMAND --help` lists a command's options.\n",
+          to);
+}
+
+static bool dispatch(int argc, char **argv, weft_error *err) {
+    const char *name = argv[0];
+    if (!strcmp(name, "--help") || !strcmp(name, "-h") || !strcmp(name, "help")) return print_usage(stdout), true;
+    if (!strcmp(name, "--version")) return puts("weft " WEFT_VERSION), true;
+    for (size_t i = 0; i < COUNT_OF(commands); i++) {
+        if (strcmp(name, commands[i]->name) != 0) continue;
+        arguments parsed;
+        bool help = false;
+        if (!arguments_parse(&parsed, commands[i], argc, argv, &help, err)) return false;
+        return help ? (command_help(commands[i]), true) : commands[i]->run(&parsed, err);
+    }
+    return FAIL(err, WEFT_ERR_ARGUMENT, "unknown command '%s'; `weft --help` lists them", name);
+}
+
+int main(int argc, char **argv) {
+    if (argc < 2) return print_usage(stderr), STATUS_WRONG_CALL;
+    signal(SIGXFSZ, SIG_IGN); /* a limit on file sizes is then a failed write, like a full disk */
+    catch_interrupts();
+    weft_error err = {0};
+    bool ok = dispatch(argc - 1, argv + 1, &err);
+    if (ok && (fflush(stdout) != 0 || ferror(stdout))) ok = file_fail(&err, "write", "standard output");
+    clear_progress();
+    if (!ok && err.code != WEFT_ERR_CANCELLED) fprintf(stderr, "weft: %s\n", err.message);
+    if (!ok && interrupted())
+        signal(interrupted(), SIG_DFL), raise(interrupted()); /* so that a calling script stops too */
+    return ok ? 0 : err.code == WEFT_ERR_ARGUMENT ? STATUS_WRONG_CALL : STATUS_FAILED;
+}

@@ -1,0 +1,103 @@
+/* The commands that look after the models on this machine: pull, quantize, list and rm. */
+#include "cli/cli.h"
+#include "cli/report.h"
+#include "cli/terminal.h"
+#include "store/hub.h"
+#include "store/store.h"
+
+#include <stdio.h>
+#include <string.h>
+
+#define CONVERT_OPTIONS (OPTION_BIT(OPTION_QUANT) | OPTION_BIT(OPTION_THREADS) | OPTION_BIT(OPTION_DEVICE))
+
+static bool pull(const arguments *a, weft_error *err) {
+    weft_load_options given = load_options(a);
+    convert_options options;
+    path files;
+    if (!store_options(&given, &options, err) || !store_fetch(a->operands[0], &options, &files, err)) return false;
+    puts(files.text);
+    return true;
+}
+
+const command pull_command = {"pull",          "MODEL", "Download and convert a model, and print its folder.", 1, 1,
+                              CONVERT_OPTIONS, pull};
+
+static bool quantize(const arguments *a, weft_error *err) {
+    weft_load_options given = load_options(a);
+    convert_options options;
+    if (!store_options(&given, &options, err)) return false;
+    const char *out = a->text[OPTION_OUT];
+    if (!out || !*out) return FAIL(err, WEFT_ERR_ARGUMENT, "name the folder to create with --out DIR");
+    if (!strcmp(options.quant, "none")) return FAIL(err, WEFT_ERR_ARGUMENT, "quantize needs --quant q4 or q8");
+    convert_options as_stored = options;
+    as_stored.quant = "none";
+    path source;
+    if (!store_fetch(a->operands[0], &as_stored, &source, err) || !converted_export(source.text, out, &options, err))
+        return false;
+    puts(out);
+    return true;
+}
+
+const command quantize_command = {"quantize",
+                                  "MODEL --out DIR",
+                                  "Convert a model into a folder of your own.",
+                                  1,
+                                  1,
+                                  CONVERT_OPTIONS | OPTION_BIT(OPTION_OUT),
+                                  quantize};
+
+static void list_row(bytes *rows, bool as_json, const char *name, const char *form, uint64_t size) {
+    if (!as_json) {
+        bytes_printf(rows, "%-44s %-10s %9s\n", name, form, human_bytes(size).text);
+        return;
+    }
+    bytes_append_text(rows, rows->length ? ", {" : "{");
+    report_text(rows, "name", name);
+    report_text(rows, "form", form);
+    report_number(rows, "bytes", (double)size);
+    bytes_append_text(rows, "}");
+}
+
+static bool list(const arguments *a, weft_error *err) {
+    arena memory = {0};
+    bytes rows = {0};
+    hub_model *downloads;
+    converted_model *conversions;
+    size_t n_downloads, n_conversions, d = 0, c = 0;
+    bool as_json = a->text[OPTION_JSON];
+    bool ok =
+        hub_list(&memory, &downloads, &n_downloads, err) && converted_list(&memory, &conversions, &n_conversions, err);
+    while (ok && (d < n_downloads || c < n_conversions)) {
+        if (c == n_conversions || (d < n_downloads && strcmp(downloads[d].name, conversions[c].name) <= 0)) {
+            const hub_model *m = &downloads[d++];
+            list_row(&rows, as_json, m->name, m->complete ? "download" : "incomplete", m->bytes);
+        } else {
+            const converted_model *m = &conversions[c++];
+            list_row(&rows, as_json, m->name, m->quant, m->bytes);
+        }
+    }
+    ok = ok && (!rows.failed || FAIL_MEMORY(err));
+    if (ok) printf(as_json ? "{\"models\": [%s]}\n" : "%s", bytes_text(&rows));
+    if (ok && !rows.length) remark("no models yet; try `weft run HuggingFaceTB/SmolLM2-1.7B-Instruct`");
+    bytes_free(&rows);
+    arena_free(&memory);
+    return ok;
+}
+
+const command list_command = {"list", "", "List the models on this machine.", 0, 0, OPTION_BIT(OPTION_JSON), list};
+
+static bool rm(const arguments *a, weft_error *err) {
+    if (!store_remove(a->operands[0], err)) return false;
+    remark("removed %s", a->operands[0]);
+    return true;
+}
+
+const command rm_command = {"rm",
+                            "MODEL",
+                            "Delete a model's download and conversions.\n"
+                            "The download is in the cache that other Hugging Face tools share. A folder of your own is "
+                            "never touched.",
+                            1,
+                            1,
+                            0,
+                            rm};

@@ -1,0 +1,123 @@
+#include "cli/reply.h"
+
+#include "base/system.h"
+#include "cli/report.h"
+#include "cli/terminal.h"
+
+#include <inttypes.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <unistd.h>
+
+typedef struct {
+    weft_update last;
+    token_list tokens;
+    bytes *text;
+    size_t prompt_tokens;
+    uint64_t seed;
+    double first_token_seconds;
+} outcome;
+
+static weft_generate_options generate_options(const weft_model *model, const arguments *a) {
+    weft_generate_options o = {.size = sizeof o};
+    weft_generate_defaults(model, &o);
+    if (a->text[OPTION_SEED]) o.seed = strtoull(a->text[OPTION_SEED], NULL, 10);
+    o.max_tokens = option_int(a, OPTION_MAX_TOKENS, o.max_tokens);
+    o.top_k = option_int(a, OPTION_TOP_K, o.top_k);
+    o.temperature = (float)option_number(a, OPTION_TEMPERATURE, o.temperature);
+    o.top_p = (float)option_number(a, OPTION_TOP_P, o.top_p);
+    o.min_p = (float)option_number(a, OPTION_MIN_P, o.min_p);
+    o.repetition_penalty = (float)option_number(a, OPTION_REPETITION_PENALTY, o.repetition_penalty);
+    o.presence_penalty = (float)option_number(a, OPTION_PRESENCE_PENALTY, o.presence_penalty);
+    o.frequency_penalty = (float)option_number(a, OPTION_FREQUENCY_PENALTY, o.frequency_penalty);
+    o.stop = a->stops;
+    o.n_stop = a->n_stops;
+    return o;
+}
+
+/* A terminal would obey control characters, so there they are shown as U+FFFD. */
+static void print_text(const char *text, size_t length) {
+    bool terminal = isatty(STDOUT_FILENO);
+    for (size_t i = 0; i < length; i++) {
+        uint8_t byte = (uint8_t)text[i];
+        bool two_bytes = byte == 0xC2 && (uint8_t)text[i + 1] < 0xA0;
+        bool control = two_bytes || byte == 0x7F || (byte < ' ' && byte != '\n' && byte != '\t');
+        if (!terminal || !control) putchar(byte);
+        else if (byte != '\r') fputs("\xEF\xBF\xBD", stdout), i += two_bytes;
+    }
+    fflush(stdout);
+}
+
+static bool follow(weft_request *request, bool stream, double since, outcome *out, weft_error *err) {
+    weft_update *u = &out->last;
+    do {
+        if (interrupted() || ferror(stdout)) weft_cancel(request);
+        if (!weft_poll(request, u, err)) return false;
+        if (out->first_token_seconds == 0) {
+            show_progress(NULL, "reading the prompt", u->prompt_done, out->prompt_tokens);
+            if (u->prompt_done == out->prompt_tokens) out->first_token_seconds = clock_seconds() - since;
+        }
+        if (stream) print_text(u->text, u->text_length);
+        bytes_append(out->text, u->text, u->text_length);
+        token_list_append(&out->tokens, u->tokens, u->n_tokens);
+    } while (u->finish == WEFT_RUNNING);
+    clear_progress();
+    return !(out->text->failed || out->tokens.failed) || FAIL_MEMORY(err);
+}
+
+static double rate(double amount, double over) { return over > 0 ? amount / over : 0; }
+
+static bool report(const outcome *out, bool as_json, weft_error *err) {
+    static const char *const finishes[] = {"", "end", "stop", "length", "context", "cancelled"};
+    const weft_update *u = &out->last;
+    size_t computed = u->prompt_done - MIN(u->prompt_cached, u->prompt_done);
+    double prefill = rate((double)computed, u->prefill_seconds), decode = rate((double)u->decoded, u->decode_seconds);
+    double per_pass = u->decode_passes ? (double)u->decoded / (double)u->decode_passes : 1;
+    double bandwidth = rate((double)u->decode_bytes / 1e9, u->decode_seconds);
+    if (u->finish == WEFT_FINISH_CONTEXT) remark("the reply ends here because the context is full");
+    remark("first token %.2f s | prefill %zu at %.0f tok/s | decode %zu at %.1f tok/s | %.2f tok/pass | %.1f GB/s | %s",
+           out->first_token_seconds, computed, prefill, out->tokens.count, decode, per_pass, bandwidth,
+           human_bytes(system_peak_memory()).text);
+    if (!as_json) return true;
+    bytes r = {0};
+    report_key(&r, "text");
+    json_write_string(&r, bytes_text(out->text), out->text->length);
+    report_key(&r, "tokens");
+    append_ids(&r, &out->tokens);
+    report_text(&r, "finish", finishes[u->finish]);
+    report_key(&r, "seed");
+    bytes_printf(&r, "%" PRIu64, out->seed);
+    report_number(&r, "prompt_tokens", (double)out->prompt_tokens);
+    report_number(&r, "cached_tokens", (double)u->prompt_cached);
+    report_number(&r, "first_token_s", out->first_token_seconds);
+    report_number(&r, "prefill_tok_s", prefill);
+    report_number(&r, "decode_tok_s", decode);
+    report_number(&r, "tokens_per_pass", per_pass);
+    report_number(&r, "decode_gb_s", bandwidth);
+    report_number(&r, "peak_memory_bytes", (double)system_peak_memory());
+    return report_print(&r, err);
+}
+
+bool reply_to(weft_model *model, const int32_t *prompt, size_t count, const arguments *a, double since, bytes *text,
+              weft_error *err) {
+    weft_generate_options options = generate_options(model, a);
+    outcome out = {.last.size = sizeof out.last, .text = text, .prompt_tokens = count, .seed = options.seed};
+    bool as_json = a->text[OPTION_JSON];
+    weft_request *request = weft_submit(model, prompt, count, &options, err);
+    bool ok = request && follow(request, !as_json, since, &out, err);
+    if (request && !as_json && (!text->length || text->data[text->length - 1] != '\n')) print_text("\n", 1);
+    ok = ok && report(&out, as_json, err);
+    weft_request_free(request);
+    token_list_free(&out.tokens);
+    return ok;
+}
+
+bool reply_in_chat(weft_model *model, const weft_chat *chat, const arguments *a, double since, bytes *text,
+                   weft_error *err) {
+    int32_t *prompt;
+    size_t count;
+    if (!weft_chat_prompt(model, chat, &prompt, &count, err)) return false;
+    bool ok = reply_to(model, prompt, count, a, since, text, err);
+    weft_free(prompt);
+    return ok;
+}

@@ -1,0 +1,16 @@
+/* One reply, streamed to standard output. It generates through weft.h alone. */
+#pragma once
+
+#include "cli/cli.h"
+
+/* Appends the reply's text to `text`. Ctrl-C ends it early, which is no failure. Time to the first token counts from
+ * `since`. */
+bool reply_to(weft_model *model, const int32_t *prompt, size_t count, const arguments *a, double since, bytes *text,
+              weft_error *err);
+
+/* The same for a conversation that ends with the user's turn. */
+bool reply_in_chat(weft_model *model, const weft_chat *chat, const arguments *a, double since, bytes *text,
+                   weft_error *err);
+
+/* Reads turns from the terminal until the user leaves. `chat` holds the system message, if any. */
+bool converse(weft_model *model, weft_chat *chat, const arguments *a, weft_error *err);

@@ -1,0 +1,79 @@
+#include "base/system.h"
+#include "cli/reply.h"
+#include "cli/terminal.h"
+
+#include <string.h>
+#include <unistd.h>
+
+static bool read_prompt(const arguments *a, bytes *prompt, weft_error *err) {
+    if (a->n_operands == 2) {
+        bytes_append_text(prompt, a->operands[1]);
+    } else {
+        if (!read_standard_input(prompt, true, err)) return false;
+        /* The newline that ends a file is not part of a message. */
+        if (!a->text[OPTION_RAW] && prompt->length && prompt->data[prompt->length - 1] == '\n')
+            bytes_truncate(prompt, prompt->length - 1);
+    }
+    if (prompt->failed) return FAIL_MEMORY(err);
+    return prompt->length ||
+           FAIL(err, WEFT_ERR_ARGUMENT, "the prompt is empty; give it after the model or on standard input");
+}
+
+static bool complete_raw(weft_model *model, const arguments *a, const bytes *prompt, double since, bytes *reply,
+                         weft_error *err) {
+    int32_t *tokens;
+    size_t count;
+    if (!weft_tokenize(model, prompt->data, prompt->length, WEFT_TOKENIZE_MARKERS | WEFT_TOKENIZE_START, &tokens,
+                       &count, err))
+        return false;
+    bool ok = reply_to(model, tokens, count, a, since, reply, err);
+    weft_free(tokens);
+    return ok;
+}
+
+/* `prompt` is NULL for an interactive chat. */
+static bool answer(weft_model *model, const arguments *a, const bytes *prompt, double since, weft_error *err) {
+    weft_model_info info = {.size = sizeof info};
+    weft_model_describe(model, &info);
+    if (!info.has_chat_template && !a->text[OPTION_RAW])
+        return FAIL(err, WEFT_ERR_UNSUPPORTED, "%s has no chat template; use --raw to continue a text", a->operands[0]);
+    remark("%s | %s, %s | %s, %d thread%s | context %d", a->operands[0], info.quant,
+           human_bytes(info.weight_bytes).text, info.device, info.threads, info.threads == 1 ? "" : "s", info.context);
+    const char *system = a->text[OPTION_SYSTEM];
+    bytes reply = {0};
+    weft_chat *chat = weft_chat_new(err);
+    bool ok = chat && (!system || weft_chat_add(chat, "system", system, strlen(system), err));
+    if (ok && !prompt) ok = converse(model, chat, a, err);
+    else if (ok && a->text[OPTION_RAW]) ok = complete_raw(model, a, prompt, since, &reply, err);
+    else if (ok)
+        ok = weft_chat_add(chat, "user", prompt->data, prompt->length, err) &&
+             reply_in_chat(model, chat, a, since, &reply, err);
+    weft_chat_free(chat);
+    bytes_free(&reply);
+    return ok && (!interrupted() || FAIL(err, WEFT_ERR_CANCELLED, "stopped"));
+}
+
+static bool run(const arguments *a, weft_error *err) {
+    bool interactive = a->n_operands == 1 && isatty(STDIN_FILENO);
+    if (a->text[OPTION_RAW] && a->text[OPTION_SYSTEM])
+        return FAIL(err, WEFT_ERR_ARGUMENT, "--system needs the chat template, which --raw leaves out");
+    if (a->text[OPTION_RAW] && interactive) return FAIL(err, WEFT_ERR_ARGUMENT, "--raw needs a prompt");
+    bytes prompt = {0};
+    bool ok = interactive || read_prompt(a, &prompt, err);
+    double since = clock_seconds();
+    weft_load_options options = load_options(a);
+    weft_model *model = ok ? weft_model_load(a->operands[0], &options, err) : NULL;
+    ok = model && answer(model, a, interactive ? NULL : &prompt, since, err);
+    weft_model_free(model);
+    bytes_free(&prompt);
+    return ok;
+}
+
+const command run_command = {"run",
+                             "MODEL [PROMPT]",
+                             "Answer a prompt, or chat.\n"
+                             "PROMPT may come on standard input; with neither, an interactive chat begins.",
+                             1,
+                             2,
+                             OPTION_RANGE(OPTION_QUANT, OPTION_RAW) | OPTION_BIT(OPTION_JSON),
+                             run};

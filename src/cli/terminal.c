@@ -1,0 +1,95 @@
+#include "cli/terminal.h"
+
+#include "base/system.h"
+#include "base/utf8.h"
+#include "cli/cli.h"
+
+#include <signal.h>
+#include <stdarg.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+static volatile sig_atomic_t caught;
+
+static void on_signal(int number) {
+    if (caught) signal(number, SIG_DFL), raise(number);
+    caught = number;
+}
+
+static void handle_interrupts(void (*handler)(int)) {
+    struct sigaction action = {.sa_handler = handler};
+    sigaction(SIGINT, &action, NULL);
+    sigaction(SIGTERM, &action, NULL);
+}
+
+void catch_interrupts(void) { handle_interrupts(on_signal); }
+int interrupted(void) { return caught; }
+void forget_interrupt(void) { caught = 0; }
+
+static bool on_terminal(void) {
+    const char *kind = getenv("TERM");
+    return isatty(STDERR_FILENO) && (!kind || strcmp(kind, "dumb") != 0);
+}
+
+static struct {
+    char step[64];
+    double began, shown;
+    uint64_t done_before; /* as in a resumed download */
+    bool visible;
+} bar;
+
+void clear_progress(void) {
+    if (bar.visible) fputs("\r\033[K", stderr);
+    bar.visible = false;
+    bar.step[0] = 0;
+}
+
+void remark(const char *format, ...) {
+    const char *plain = getenv("NO_COLOR");
+    bool dim = on_terminal() && !(plain && *plain);
+    clear_progress();
+    if (dim) fputs("\033[2m", stderr);
+    va_list args;
+    va_start(args, format);
+    vfprintf(stderr, format, args);
+    va_end(args);
+    fputs(dim ? "\033[0m\n" : "\n", stderr);
+}
+
+bool show_progress(void *user, const char *text, uint64_t done, uint64_t total) {
+    enum { WIDTH = 24 };
+    (void)user;
+    double now = clock_seconds();
+    if (total == 0) remark("%s", text);
+    if (done >= total) return clear_progress(), !caught;
+    if (strncmp(bar.step, text, sizeof bar.step - 1) != 0) {
+        snprintf(bar.step, sizeof bar.step, "%s", text);
+        bar.began = bar.shown = now;
+        bar.done_before = done;
+    }
+    if (now - bar.shown < (on_terminal() ? 0.1 : 10)) return !caught;
+    bar.shown = now;
+    double share = (double)done / (double)total;
+    bar.visible = on_terminal();
+    fprintf(stderr, "%s%.32s ", bar.visible ? "\r" : "", text);
+    int filled = (int)(share * WIDTH);
+    if (bar.visible) fprintf(stderr, "[%.*s%*s] ", filled, "========================", WIDTH - filled, "");
+    fprintf(stderr, "%d%%", (int)(share * 100));
+    if (done > bar.done_before && now - bar.began > 1)
+        fprintf(stderr, ", %s left",
+                human_seconds((now - bar.began) * (double)(total - done) / (double)(done - bar.done_before)).text);
+    fputs(bar.visible ? "\033[K" : "\n", stderr);
+    return !caught;
+}
+
+bool read_standard_input(bytes *out, bool unix_lines, weft_error *err) {
+    bytes saved = {0};
+    handle_interrupts(SIG_DFL); /* nothing to clean up yet, and the read may wait for ever */
+    bool ok = file_read_descriptor(STDIN_FILENO, "standard input", MAX_INPUT_BYTES, &saved, err);
+    catch_interrupts();
+    if (ok) utf8_append_saved(out, saved.data, saved.length, unix_lines);
+    bytes_free(&saved);
+    return ok && (!out->failed || FAIL_MEMORY(err));
+}

@@ -1,0 +1,21 @@
+/* Standard error as a person sees it, and Ctrl-C. */
+#pragma once
+
+#include "base/bytes.h"
+#include "base/error.h"
+
+/* A weft_progress_fn: a bar on a terminal, and a line now and then elsewhere. Asks to stop after Ctrl-C. */
+bool show_progress(void *user, const char *text, uint64_t done, uint64_t total);
+void clear_progress(void);
+
+/* One line of figures or advice, dimmed on a terminal. */
+void remark(const char *format, ...) __attribute__((format(printf, 1, 2)));
+
+/* The first Ctrl-C or SIGTERM only sets a flag, so that work can stop cleanly. A second one ends the program. */
+void catch_interrupts(void);
+/* The signal that was caught, or 0. */
+int interrupted(void);
+void forget_interrupt(void);
+
+/* All of standard input, without a byte-order mark. */
+bool read_standard_input(bytes *out, bool unix_lines, weft_error *err);

@@ -1,0 +1,43 @@
+#include "cli/cli.h"
+#include "cli/report.h"
+#include "cli/terminal.h"
+#include "store/store.h"
+#include "text/tokenizer.h"
+
+#include <stdio.h>
+
+bool text_file_tokens(const checkpoint *files, const char *name, token_list *start, token_list *tokens,
+                      weft_error *err) {
+    bytes text = {0};
+    tokenizer *t = file_read_text(name, MAX_INPUT_BYTES, &text, err) ? tokenizer_load(files->name, err) : NULL;
+    bool ok = t && tokenizer_encode(t, "", 0, WEFT_TOKENIZE_START, start, err) &&
+              (tokenizer_encode(t, bytes_text(&text), text.length, 0, tokens, err) || FAIL_IN(err, "%s", name));
+    tokenizer_free(t);
+    bytes_free(&text);
+    return ok;
+}
+
+static bool tokenize(const arguments *a, weft_error *err) {
+    path files;
+    convert_options as_stored = {.quant = "none", .progress.report = show_progress};
+    if (!store_locate(a->operands[0], "q4", &files, NULL) && !store_fetch(a->operands[0], &as_stored, &files, err))
+        return false;
+    tokenizer *t = tokenizer_load(files.text, err);
+    unsigned flags = a->text[OPTION_PLAIN] ? 0 : WEFT_TOKENIZE_MARKERS | WEFT_TOKENIZE_START;
+    bytes text = {0}, out = {0};
+    token_list tokens = {0};
+    bool ok = t && read_standard_input(&text, false, err) &&
+              tokenizer_encode(t, bytes_text(&text), text.length, flags, &tokens, err);
+    append_ids(&out, &tokens);
+    ok = ok && (!out.failed || FAIL_MEMORY(err));
+    if (ok) puts(out.data);
+    tokenizer_free(t);
+    token_list_free(&tokens);
+    bytes_free(&text);
+    bytes_free(&out);
+    return ok;
+}
+
+const command tokenize_command = {"tokenize", "MODEL", "Turn standard input into a JSON array of token ids.",
+                                  1,          1,       OPTION_BIT(OPTION_PLAIN),
+                                  tokenize};

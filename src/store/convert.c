@@ -1,0 +1,239 @@
+#include "store/convert.h"
+
+#include "base/system.h"
+#include "base/threads.h"
+#include "format/safetensors.h"
+#include "model/loader.h"
+#include "quant/rounding.h"
+#include "store/calibration.h"
+
+#include <math.h>
+#include <stdatomic.h>
+#include <stdlib.h>
+#include <string.h>
+
+typedef struct {
+    const convert_options *options;
+    weight_type type;
+    model *model;
+    thread_pool *pool;
+    calibration calibration;
+    buffer *residual; /* of every calibration token, after the layers so far */
+    safetensors_writer writer;
+    size_t next_projection, next_matrix;
+    uint64_t done, total; /* parameters */
+    weft_error *err;
+} converter;
+
+uint64_t convert_expected_bytes(uint64_t parameters, const convert_options *options) {
+    return parameters * (strcmp(options->quant, "q4") == 0 ? 5 : 9) / 8;
+}
+
+double convert_expected_seconds(uint64_t parameters, const convert_options *options) {
+    const double parameters_per_core_second = 16e6;
+    return (double)parameters / parameters_per_core_second / (options->threads ? options->threads : system_cores());
+}
+
+/* ---- Watching the inputs ---- */
+
+static bool prepare_calibration(converter *c) {
+    model *m = c->model;
+    if (!calibration_from_text(&c->calibration, m->source, c->err)) return false;
+    if (!c->calibration.pieces[0].count &&
+        !progress_notice(c->options->progress, c->err,
+                         "no tokenizer: calibrating on random tokens, which costs quality"))
+        return false;
+    uint64_t seed = 0, tokens = 0;
+    for (token_list *piece = c->calibration.pieces; piece < c->calibration.pieces + CALIBRATION_PIECES; piece++) {
+        for (int i = piece->count ? m->context : 0; i < m->context; i++)
+            token_list_append(piece, &(int32_t){(int32_t)(random_next(&seed) % (uint64_t)m->shape.vocabulary)}, 1);
+        if (piece->failed) return FAIL_MEMORY(c->err);
+        tokens += piece->count = MIN(piece->count, (size_t)m->context);
+    }
+    c->residual = m->backend->allocate(m->backend, tokens * (uint64_t)m->shape.hidden * sizeof(float));
+    for (size_t i = 0; i < m->projections.length / sizeof(projection *); i++) {
+        projection *p = ((projection **)m->projections.data)[i];
+        p->squares = m->backend->allocate(m->backend, (uint64_t)p->matrices[0].cols * sizeof(float));
+        if (!p->squares || !c->residual) return FAIL_MEMORY(c->err);
+    }
+    return true;
+}
+
+/* Takes every calibration token through one layer; the layer after the last is the head's norm. */
+static bool watch_layer(converter *c, int layer) {
+    model *m = c->model;
+    buffer *residual = c->residual;
+    bool ok = true;
+    for (int i = 0; ok && i < CALIBRATION_PIECES; i++) {
+        const token_list *piece = &c->calibration.pieces[i];
+        sequence s = sequence_new(&m->pages);
+        for (size_t first = 0; ok && first < piece->count; first += MAX_PASS_ROWS) {
+            int n = (int)MIN(MAX_PASS_ROWS, piece->count - first);
+            pass p = {.trees = &(token_tree){.sequence = &s, .tokens = piece->ids + first, .n_sure = n},
+                      .n_trees = 1,
+                      .first_layer = layer,
+                      .end_layer = layer + 1,
+                      .residual_in = layer ? residual : NULL,
+                      .residual_out = residual};
+            if (layer < m->shape.n_layers) ok = model_forward(m, &p, c->err);
+            else projection_prepare(m, &m->head, residual, NULL, n);
+            residual = buffer_at(residual, (uint64_t)n * (uint64_t)m->shape.hidden * sizeof(float));
+        }
+        sequence_clear(&s);
+        ok = ok && progress_step(c->options->progress, "converting", c->done, c->total, c->err);
+    }
+    return ok;
+}
+
+/* ---- Rounding ---- */
+
+typedef struct {
+    const stored_matrix *from;
+    const float *channel_scales;
+    weight_type type;
+    int n_planes; /* the second rounds what the first left */
+    uint8_t *planes[2];
+    atomic_bool *damaged;
+} rounding_job;
+
+static void round_panel(const void *argument, int panel, int thread) {
+    (void)thread;
+    const rounding_job *job = argument;
+    const matrix *m = job->from->matrix;
+    size_t element = (size_t)weight_formats[m->type].block_bytes;
+    uint64_t at = weight_matrix_bytes(job->type, panel * PANEL_ROWS, m->cols);
+    for (int col = 0; col < m->cols; col += GROUP_COLS, at += weight_matrix_bytes(job->type, PANEL_ROWS, GROUP_COLS)) {
+        for (int row = panel * PANEL_ROWS; row < MIN((panel + 1) * PANEL_ROWS, m->rows); row++) {
+            float values[GROUP_COLS] = {0};
+            floats_read(m->type,
+                        (const uint8_t *)job->from->data + ((size_t)row * (size_t)m->cols + (size_t)col) * element,
+                        (size_t)MIN(GROUP_COLS, m->cols - col), values);
+            for (int i = 0; i < GROUP_COLS; i++) values[i] /= job->channel_scales[col + i];
+            hadamard(values);
+            if (!isfinite(values[0])) *job->damaged = true; /* the sum of them all */
+            for (int plane = 0; plane < job->n_planes; plane++) {
+                uint8_t block[MAX_BLOCK_BYTES];
+                round_group(job->type, values, block);
+                panel_put_block(job->type, job->planes[plane] + at, row % PANEL_ROWS, block);
+            }
+        }
+    }
+}
+
+static bool fail_not_finite(converter *c, const char *name) {
+    return FAIL(c->err, WEFT_ERR_FORMAT, "%s: NaN or infinite values at %s; the weights are damaged",
+                c->model->source->name, name);
+}
+
+static bool write_matrix(converter *c, const projection *p, const stored_matrix *from, const float *channel_scales) {
+    const matrix *m = from->matrix;
+    atomic_bool damaged = false;
+    /* A pass reads one row of a table that is not the head, so its bits cost no time. */
+    rounding_job job = {from, channel_scales, p == &c->model->embedding ? WEIGHT_Q8 : c->type, 1, {NULL}, &damaged};
+    if (p == &c->model->head && job.type == WEIGHT_Q4) job.n_planes = 2;
+    const weight_format *format = &weight_formats[job.type];
+    tensor out = {
+        .type = "U8",
+        .rank = 3,
+        .shape = {CEIL_DIV(m->rows, PANEL_ROWS), CEIL_DIV(m->cols, GROUP_COLS), format->block_bytes * PANEL_ROWS},
+        .size = weight_matrix_bytes(job.type, m->rows, m->cols)};
+    job.planes[0] = system_reserve(out.size * (size_t)job.n_planes);
+    if (!job.planes[0]) return FAIL_MEMORY(c->err);
+    job.planes[1] = job.planes[0] + out.size;
+    thread_pool_run(c->pool, round_panel, &job, (int)out.shape[0]);
+    bool ok = !damaged || fail_not_finite(c, from->name);
+    for (int plane = 0; ok && plane < job.n_planes; plane++) {
+        path name = path_format("%s%s.%s", from->name, plane ? ".remainder" : "", format->name);
+        out.name = name.text;
+        out.data = job.planes[plane];
+        ok = safetensors_append(&c->writer, &out, c->err);
+    }
+    system_release(job.planes[0], out.size * (size_t)job.n_planes);
+    system_forget_mapped(from->data, weight_matrix_bytes(m->type, m->rows, m->cols));
+    c->done += (uint64_t)m->rows * (uint64_t)m->cols;
+    return ok && progress_step(c->options->progress, "converting", c->done, c->total, c->err);
+}
+
+static bool write_projection(converter *c, const projection *p) {
+    int cols = p->matrices[0].cols, padded = ROUND_UP(cols, GROUP_COLS);
+    float *scales = malloc((size_t)padded * sizeof *scales);
+    if (!scales) return FAIL_MEMORY(c->err);
+    bool ok = c->model->backend->read(c->model->backend, scales, p->squares, (size_t)cols * sizeof *scales, c->err);
+    for (int i = 0; ok && i < cols; i++) ok = isfinite(scales[i]) || fail_not_finite(c, p->name);
+    if (ok) channel_scales_from_squares(scales, cols, hash_bytes(p->name, strlen(p->name)));
+    path name = path_format("%s.channel_scales", p->name);
+    tensor out = {name.text, "F32", 1, {padded}, (const uint8_t *)scales, (size_t)padded * sizeof *scales};
+    ok = ok && safetensors_append(&c->writer, &out, c->err);
+    for (int i = 0; ok && i < p->n_matrices; i++)
+        ok = write_matrix(c, p, (const stored_matrix *)c->model->matrices.data + c->next_matrix++, scales);
+    free(scales);
+    return ok;
+}
+
+static bool write_tensors(converter *c) {
+    const model *m = c->model;
+    projection *const *projections = (projection *const *)m->projections.data;
+    for (int layer = -1; layer <= m->shape.n_layers; layer++) {
+        if (layer >= 0 && !watch_layer(c, layer)) return false;
+        while (c->next_projection < m->projections.length / sizeof(projection *) &&
+               projections[c->next_projection]->layer == layer)
+            if (!write_projection(c, projections[c->next_projection++])) return false;
+    }
+    /* Last, because their sizes would spoil the matrices' alignment. */
+    for (size_t i = 0; i < m->vectors.length / sizeof(tensor *); i++)
+        if (!safetensors_append(&c->writer, ((const tensor **)m->vectors.data)[i], c->err)) return false;
+    return safetensors_finish(&c->writer, c->err);
+}
+
+static bool copy_small_files(const char *source, const char *out, weft_error *err) {
+    static const char *const names[] = {"config.json",           "generation_config.json",  "tokenizer.json",
+                                        "tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja",
+                                        "chat_template.json"};
+    bool ok = true;
+    for (size_t i = 0; ok && i < COUNT_OF(names); i++) {
+        path from = path_format("%s/%s", source, names[i]);
+        bytes data = {0};
+        ok = !is_file(from.text) || (file_read(from.text, JSON_MAX_BYTES, &data, err) &&
+                                     file_write(path_format("%s/%s", out, names[i]).text, data.data, data.length, err));
+        bytes_free(&data);
+    }
+    return ok;
+}
+
+static bool write_model(converter *c, const char *out) {
+    const model *m = c->model;
+    if (m->random || strcmp(m->quant, "none") != 0)
+        return FAIL(c->err, WEFT_ERR_ARGUMENT, "%s has no 16- or 32-bit weights to convert; name the original model",
+                    m->source->name);
+    for (size_t i = 0; i < m->matrices.length / sizeof(stored_matrix); i++) {
+        const matrix *each = ((const stored_matrix *)m->matrices.data)[i].matrix;
+        c->total += (uint64_t)each->rows * (uint64_t)each->cols;
+    }
+    if (!folder_check_space(out, convert_expected_bytes(c->total, c->options), c->err) ||
+        !copy_small_files(m->source->name, out, c->err) || !prepare_calibration(c))
+        return false;
+    path metadata =
+        path_format("{\"%s\":\"%s\",\"%s\":\"%s\"}", FORMAT_KEY, FORMAT_VERSION, QUANT_KEY, c->options->quant);
+    size_t max_tensors = 2 * m->matrices.length / sizeof(stored_matrix) + m->vectors.length / sizeof(tensor *) + 1;
+    bool ok = safetensors_create(&c->writer, path_format("%s/model.safetensors", out).text, metadata.text, max_tensors,
+                                 c->err) &&
+              write_tensors(c);
+    safetensors_close(&c->writer);
+    return ok;
+}
+
+bool convert_model(const char *source, const char *out, const convert_options *options, weft_error *err) {
+    converter c = {.options = options, .type = strcmp(options->quant, "q4") == 0 ? WEIGHT_Q4 : WEIGHT_Q8, .err = err};
+    model_options how = {.random_quant = "none", .context = CALIBRATION_PIECE_TOKENS, .layer_by_layer = true};
+    checkpoint *files = checkpoint_open(source, err);
+    backend *device = files ? backend_open(options->device, options->threads, err) : NULL;
+    c.pool = device ? thread_pool_new(options->threads, err) : NULL;
+    c.model = c.pool ? model_load(files, device, &how, err) : NULL;
+    bool ok = c.model && write_model(&c, out);
+    for (int i = 0; i < CALIBRATION_PIECES; i++) token_list_free(&c.calibration.pieces[i]);
+    if (device) device->destroy(device);
+    model_free(c.model);
+    thread_pool_free(c.pool);
+    checkpoint_close(files);
+    return ok;
+}

@@ -1,0 +1,19 @@
+/* Turns a 16-bit model into q4 or q8, with one layer in memory at a time. */
+#pragma once
+
+#include "base/progress.h"
+#include "model/shape.h"
+
+typedef struct {
+    const char *quant; /* "q4" or "q8" */
+    const char *device;
+    int threads;
+    progress progress;
+} convert_options;
+
+/* Fills the empty folder `out` with a complete model. The caller makes it appear, or clears it away. */
+bool convert_model(const char *source, const char *out, const convert_options *options, weft_error *err);
+
+/* Rough figures for a model of this many parameters. */
+uint64_t convert_expected_bytes(uint64_t parameters, const convert_options *options);
+double convert_expected_seconds(uint64_t parameters, const convert_options *options);

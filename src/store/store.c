@@ -1,0 +1,122 @@
+#include "store/store.h"
+
+#include "model/family.h"
+#include "store/hub.h"
+
+#include <string.h>
+
+static bool is_one_of(const char *word, const char *const *choices) {
+    for (; *choices; choices++)
+        if (!strcmp(word, *choices)) return true;
+    return false;
+}
+
+bool store_options(const weft_load_options *options, convert_options *out, weft_error *err) {
+    *out = (convert_options){options->quant ? options->quant : "q4", options->device, options->threads,
+                             (progress){options->progress, options->progress_user}};
+    if (!is_one_of(out->quant, (const char *[]){"q4", "q8", "none", NULL}))
+        return FAIL(err, WEFT_ERR_ARGUMENT, "unknown quantisation '%s'; use q4, q8 or none", out->quant);
+    if (options->draft && !is_one_of(options->draft, (const char *[]){"auto", "none", NULL}))
+        return FAIL(err, WEFT_ERR_ARGUMENT, "unknown source of guesses '%s'; use auto or none", options->draft);
+    return true;
+}
+
+static bool keeps_source(const convert_options *options) { return !strcmp(options->quant, "none"); }
+
+static bool is_hub_name(const char *name) { return hub_name_valid(name) && !is_folder(name) && !is_file(name); }
+
+/* Sets where the source is, or an empty path. */
+static origin find_source(const char *name, path *source) {
+    if (!is_hub_name(name)) {
+        *source = path_format("%s", is_folder(name) || is_file(name) ? name : "");
+        return origin_of_folder(name);
+    }
+    if (hub_find(name, source)) return origin_of_hub(name, source->text);
+    source->text[0] = 0;
+    /* "models/mine" may also be a folder that was converted and then deleted. */
+    origin folder = origin_of_folder(name);
+    path ignored;
+    return converted_find(&folder, "q4", &ignored) || converted_find(&folder, "q8", &ignored)
+               ? folder
+               : origin_of_hub(name, NULL);
+}
+
+static bool fail_unknown(const char *name, weft_error *err) {
+    return FAIL(err, WEFT_ERR_NOT_FOUND, "no model at '%s'; give a folder, or a Hugging Face name as owner/name", name);
+}
+
+/* Counts the parameters that wait to be converted: none if the files are converted already. */
+static bool count_unconverted(const char *source, uint64_t *parameters, weft_error *err) {
+    checkpoint *files = checkpoint_open(source, err);
+    const family *known;
+    model_shape shape;
+    bool ok = files && family_read(files->config, source, &known, &shape, err);
+    *parameters = 0;
+    for (size_t i = 0; ok && !json_get(files->metadata, FORMAT_KEY) && i < files->n_tensors; i++)
+        *parameters += files->tensors[i].size / (strcmp(files->tensors[i].type, "F32") == 0 ? 4 : 2);
+    checkpoint_close(files);
+    return ok;
+}
+
+bool store_fetch(const char *name, const convert_options *options, path *files, weft_error *err) {
+    path source;
+    origin from = find_source(name, &source);
+    if (!keeps_source(options) && converted_find(&from, options->quant, files)) return true;
+    bool fresh = !source.text[0];
+    if (fresh) {
+        if (!is_hub_name(name)) return fail_unknown(name, err);
+        if (!download_model(name, options, &source, err)) return false;
+        from = origin_of_hub(name, source.text);
+    }
+    *files = source;
+    uint64_t parameters = 0;
+    if (!keeps_source(options) && !count_unconverted(source.text, &parameters, err)) return false;
+    if (!parameters) return true;
+    return (fresh ||
+            progress_notice(options->progress, err, "converting %s to %s in about %s; this happens once", name,
+                            options->quant, human_seconds(convert_expected_seconds(parameters, options)).text)) &&
+           converted_make(&from, source.text, options, files, err);
+}
+
+bool store_locate(const char *name, const char *quant, path *files, weft_error *err) {
+    path source;
+    origin from = find_source(name, &source);
+    if (converted_find(&from, quant, files)) return true;
+    *files = source;
+    if (source.text[0] || converted_find(&from, "q4", files) || converted_find(&from, "q8", files)) return true;
+    if (!is_hub_name(name)) return fail_unknown(name, err);
+    return FAIL(err, WEFT_ERR_NOT_FOUND, "%s is not on this machine; `weft pull %s` fetches it", name, name);
+}
+
+bool store_remove(const char *name, weft_error *err) {
+    path source;
+    origin from = find_source(name, &source);
+    weft_error own = {0}, shared = {.code = WEFT_ERR_NOT_FOUND};
+    if (!converted_remove(&from, &own) && own.code != WEFT_ERR_NOT_FOUND) return FAIL(err, own.code, "%s", own.message);
+    if (is_hub_name(name) && hub_remove(name, &shared)) return true;
+    const weft_error *outcome = shared.code == WEFT_ERR_NOT_FOUND ? &own : &shared;
+    return outcome->code == WEFT_OK || FAIL(err, outcome->code, "%s", outcome->message);
+}
+
+bool store_open(opened_model *out, const char *name, const weft_load_options *options, bool allow_random,
+                weft_error *err) {
+    *out = (opened_model){0};
+    convert_options how;
+    path files;
+    if (!store_options(options, &how, err)) return false;
+    out->backend = backend_open(options->device, options->threads, err); /* a wrong choice fails before a download */
+    if (!out->backend || !store_fetch(name, &how, &files, err)) return false;
+    out->files = checkpoint_open(files.text, err);
+    if (!out->files) return false;
+    if (!out->files->n_tensors && !allow_random)
+        return FAIL(err, WEFT_ERR_ARGUMENT, "%s is a config without weights; name the model's folder", name);
+    out->model = model_load(out->files, out->backend, &(model_options){how.quant, options->context, false}, err);
+    return out->model;
+}
+
+void store_close(opened_model *opened) {
+    if (opened->backend) opened->backend->destroy(opened->backend);
+    model_free(opened->model);
+    checkpoint_close(opened->files);
+    *opened = (opened_model){0};
+}

@@ -1,0 +1,31 @@
+/* From a model's name to a model that runs: finding, downloading and converting it as needed. */
+#pragma once
+
+#include "model/model.h"
+#include "store/converted.h"
+
+/* Checks the choices in `options` and fills in the defaults. */
+bool store_options(const weft_load_options *options, convert_options *out, weft_error *err);
+
+/* The files of `name` in the wanted form. A folder or file that exists wins over a hub name. */
+bool store_fetch(const char *name, const convert_options *options, path *files, weft_error *err);
+
+/* Its first step for a hub name: refuses a model that weft cannot run, says what is coming, and fetches it. */
+bool download_model(const char *name, const convert_options *options, path *snapshot, weft_error *err);
+
+/* Any form of the model that is on this machine, the wanted one first. Downloads and converts nothing. */
+bool store_locate(const char *name, const char *quant, path *files, weft_error *err);
+
+/* Deletes the conversions and, for a hub name, the download. Never touches a folder of the user's. */
+bool store_remove(const char *name, weft_error *err);
+
+typedef struct {
+    checkpoint *files;
+    backend *backend;
+    model *model;
+} opened_model;
+
+/* With `allow_random`, a config file on its own gives random weights. Call store_close whatever the result. */
+bool store_open(opened_model *out, const char *name, const weft_load_options *options, bool allow_random,
+                weft_error *err);
+void store_close(opened_model *opened);
