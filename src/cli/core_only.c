@@ -2,6 +2,7 @@
 #include "cli/cli.h"
 #include "store/calibration.h"
 #include "store/hub.h"
+#include "store/store.h"
 
 #define ABSENT(err, what)                                                                                              \
     FAIL(err, WEFT_ERR_UNSUPPORTED, "the core-only build has no " what "; `make` builds all of weft")
