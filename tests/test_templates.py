@@ -154,6 +154,14 @@ def test_marker_text_from_users_stays_text(variables, family, tmp_path):
     assert [names[i] for i in answer["ids"] if i in names] == ["<|begin|>", *role, "<|im_end|>"]
 
 
+def test_markers_survive_the_normalisation_of_users_text_beside_them(tmp_path):
+    file = tokenizer_json("qwen35")
+    file["added_tokens"].append({"id": 5000, "content": "｜bar｜", "normalized": True})
+    folder = write_folder(tmp_path, file, tokenizer_config={"chat_template": "｜bar｜{{ messages[0] }}｜bar｜"})
+    [answer] = ask_model(folder, {"chat": {"messages": ["\u212b｜bar｜e\u0301"]}})
+    assert answer["ids"][0] == answer["ids"][-1] == 5000 and answer["ids"].count(5000) == 2
+
+
 def test_words_are_not_cut_where_users_text_begins(tmp_path):
     config = {"chat_template": "a swo{{ messages[0] }}<|im_{{ messages[1] }}"}
     folder = write_folder(tmp_path, tokenizer_json("llama3"), tokenizer_config=config)

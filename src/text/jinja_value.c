@@ -90,7 +90,7 @@ value need_items(jinja_run *r, value v) {
 /* ---- Strings and lists ---- */
 
 static bool can_extend(const spare_room *room, size_t length, size_t more) {
-    return room && room->used == length && more <= room->capacity - length;
+    return room->used == length && more <= room->capacity - length;
 }
 
 /* The buffer follows the header. */
@@ -115,7 +115,7 @@ void string_append(jinja_run *r, value *string, marked more) {
     size_t length = string->string.length + more.length;
     if (length > JINJA_MAX_STRING)
         jinja_fail(r, "the text grows past %d MiB; shorten the conversation", JINJA_MAX_STRING >> 20);
-    if (!can_extend(string->room, string->string.length, more.length)) {
+    if (!string->room || !can_extend(string->room, string->string.length, more.length)) {
         string->room = new_room(r, length + length / 2 + 32, 2);
         copy_into(r, string->room, string->string);
     }
@@ -134,9 +134,9 @@ void string_append_derived(jinja_run *r, value *string, marked more, marked orig
 void list_extend(jinja_run *r, value *list, const value *more, size_t count) {
     if (!count) return;
     jinja_spend(r, count);
-    if (!can_extend(list->room, list->count, count)) {
+    if (!list->room || !can_extend(list->room, list->count, count)) {
         list->room = new_room(r, 2 * list->count + count + 1, sizeof *more);
-        if (list->items) memcpy(list->room + 1, list->items, list->count * sizeof *more);
+        if (list->count) memcpy(list->room + 1, list->items, list->count * sizeof *more);
     }
     value *items = (value *)(list->room + 1);
     memcpy(items + list->count, more, count * sizeof *more);
