@@ -1,0 +1,182 @@
+/* A token's logits depend only on the tokens before it: whatever the tree, the chunks, the batch and the threads, they
+ * have the bits that decoding one token at a time on one thread gives. */
+#include "deferred.h"
+#include "random_model.h"
+
+#include <math.h>
+
+enum { SEQUENCES = 3, MOST_SURE = 50, MOST_GUESSES = 30, TARGET_LENGTH = 560 /* into a third span of attention */ };
+
+typedef struct {
+    sequence tested, plain;
+    sequence nodes[MOST_GUESSES]; /* the plain way to each guess that waits */
+    int32_t tokens[MOST_SURE + MOST_GUESSES], parents[MOST_GUESSES];
+} twin;
+
+typedef struct {
+    model *tested, *plain;
+    twin twins[SEQUENCES];
+    uint64_t seed;
+    int compared;
+} trial;
+
+static void fork_whole(sequence *to, const sequence *from) { assert_true(sequence_fork(to, from, from->length, NULL)); }
+
+static void decode_and_compare(trial *t, sequence *s, int32_t token, const float *tested) {
+    float logits[VOCABULARY];
+    token_tree one = {.sequence = s, .tokens = &token, .n_sure = 1};
+    pass p = {.trees = &one, .n_trees = 1, .outputs = (int32_t[]){0}, .n_outputs = tested != NULL};
+    assert_true(model_forward(t->plain, &p, NULL) && model_read_logits(t->plain, logits, p.n_outputs, NULL));
+    if (!tested) return;
+    assert_true(isfinite(logits[0]) && logits[0] != logits[1]);
+    assert_memory_equal(logits, tested, sizeof logits);
+    t->compared++;
+}
+
+static token_tree random_tree(trial *t, twin *w) {
+    int waiting = w->tested.n_guesses;
+    token_tree tree = {.sequence = &w->tested, .tokens = w->tokens, .parents = w->parents};
+    tree.n_sure = waiting ? 0 : below(&t->seed, 2) ? 1 : 1 + below(&t->seed, MOST_SURE);
+    tree.n_guesses = waiting || below(&t->seed, 4) ? 1 + below(&t->seed, MOST_GUESSES - waiting) : 0;
+    for (int i = 0; i < tree.n_sure + tree.n_guesses; i++) w->tokens[i] = below(&t->seed, VOCABULARY);
+    for (int i = 0, guess = waiting; i < tree.n_guesses; i++, guess++)
+        w->parents[i] = below(&t->seed, 3) ? guess - 1 : below(&t->seed, guess + 1) - 1;
+    return tree;
+}
+
+static void random_pass(trial *t) {
+    static float logits[MAX_PASS_ROWS][VOCABULARY];
+    const float *logits_of[MAX_PASS_ROWS] = {0};
+    token_tree trees[SEQUENCES];
+    int32_t outputs[MAX_PASS_ROWS];
+    pass p = {.trees = trees, .n_trees = 1 + below(&t->seed, SEQUENCES), .outputs = outputs};
+    int first = below(&t->seed, SEQUENCES), row = 0;
+    for (int i = 0; i < p.n_trees; i++) {
+        trees[i] = random_tree(t, &t->twins[(first + i) % SEQUENCES]);
+        for (int end = row + trees[i].n_sure + trees[i].n_guesses; row < end; row++)
+            if (below(&t->seed, 3)) logits_of[row] = logits[p.n_outputs], outputs[p.n_outputs++] = row;
+    }
+    assert_true(model_forward(t->tested, &p, NULL) && model_read_logits(t->tested, logits[0], p.n_outputs, NULL));
+
+    row = 0;
+    for (int i = 0; i < p.n_trees; i++) {
+        twin *w = &t->twins[(first + i) % SEQUENCES];
+        const int32_t *token = w->tokens;
+        for (int k = 0; k < trees[i].n_sure; k++) decode_and_compare(t, &w->plain, *token++, logits_of[row++]);
+        for (int k = 0, guess = w->tested.n_guesses - trees[i].n_guesses; k < trees[i].n_guesses; k++, guess++) {
+            fork_whole(&w->nodes[guess], w->parents[k] < 0 ? &w->plain : &w->nodes[w->parents[k]]);
+            decode_and_compare(t, &w->nodes[guess], *token++, logits_of[row++]);
+        }
+    }
+}
+
+static void commit_some(trial *t, twin *w) {
+    int guess = below(&t->seed, w->tested.n_guesses + 1) - 1;
+    model_commit(t->tested, &w->tested, guess);
+    if (guess >= 0) fork_whole(&w->plain, &w->nodes[guess]);
+    assert_int_equal(w->tested.length, w->plain.length);
+}
+
+static void run_trial(const char *config, const char *quant, backend *b, uint64_t seed) {
+    random_model tested, plain;
+    trial *t = calloc(1, sizeof *t);
+    if (!t) abort();
+    t->tested = random_model_open(&tested, config, quant, b, 0);
+    t->plain = random_model_open(&plain, config, quant, backend_open("cpu", 1, NULL), 0);
+    t->seed = seed;
+    for (twin *w = t->twins; w < t->twins + SEQUENCES; w++) {
+        w->tested = sequence_new(&t->tested->pages), w->plain = sequence_new(&t->plain->pages);
+        for (int i = 0; i < MOST_GUESSES; i++) w->nodes[i] = w->plain;
+    }
+    while (t->twins[0].plain.length < TARGET_LENGTH) {
+        random_pass(t);
+        for (twin *w = t->twins; w < t->twins + SEQUENCES; w++)
+            if (w->tested.n_guesses == MOST_GUESSES || below(&t->seed, 4)) commit_some(t, w);
+        twin *from = &t->twins[0], *to = &t->twins[1 + below(&t->seed, SEQUENCES - 1)];
+        if (from->tested.n_guesses || below(&t->seed, 3)) continue;
+        int length = from->plain.length - below(&t->seed, MIN(from->plain.length, 70) + 1);
+        assert_true(sequence_fork(&to->tested, &from->tested, length, NULL));
+        assert_true(sequence_fork(&to->plain, &from->plain, length, NULL));
+    }
+    assert_true(t->compared > TARGET_LENGTH);
+    for (twin *w = t->twins; w < t->twins + SEQUENCES; w++) {
+        sequence_clear(&w->tested), sequence_clear(&w->plain);
+        for (int i = 0; i < MOST_GUESSES; i++) sequence_clear(&w->nodes[i]);
+    }
+    free(t);
+    random_model_close(&tested), random_model_close(&plain);
+}
+
+static void every_way_gives_the_same_bits(void **state) {
+    (void)state;
+    static const char *const quants[] = {"q4", "q8", "none"}, *const caps[] = {"avx512", "avx2", "c"};
+    for (size_t cap = 0, n = 0; cap < COUNT_OF(caps); cap++) {
+        setenv("WEFT_CPU", caps[cap], 1);
+        for (size_t c = 0; c < COUNT_OF(configs); c++)
+            for (size_t q = 0; q < COUNT_OF(quants); q++, n++)
+                if (cap == 0 || q == (c + cap) % COUNT_OF(quants))
+                    run_trial(configs[c], quants[q], backend_open("cpu", 1 + (int)(n % 4), NULL), n);
+    }
+    unsetenv("WEFT_CPU");
+}
+
+static void so_does_a_backend_that_defers_all_work(void **state) {
+    (void)state;
+    for (size_t c = 0; c < COUNT_OF(configs); c++) run_trial(configs[c], "q4", deferred_open(2), 100 + c);
+}
+
+enum { NODES = 6 };
+
+/* Enqueues a tree of six nodes and a commit, at a depth and in a shape that depend on the seed. */
+static void enqueue_round(model *m, sequence *s, uint64_t seed) {
+    int32_t tokens[NODES], parents[NODES], outputs[NODES];
+    for (int i = 0; i < NODES; i++)
+        tokens[i] = below(&seed, VOCABULARY), parents[i] = below(&seed, i + 1) - 1, outputs[i] = i;
+    token_tree tree = {s, tokens, 1, NODES - 1, parents};
+    assert_true(model_forward(m, &(pass){.trees = &tree, .n_trees = 1, .outputs = outputs, .n_outputs = NODES}, NULL));
+    model_commit(m, s, below(&seed, NODES - 1));
+}
+
+/* What a CUDA graph needs: the operations of one pass serve every other pass of its size, given only its writes. */
+static void a_recorded_pass_can_be_replayed(void **state) {
+    (void)state;
+    for (size_t c = 0; c < COUNT_OF(configs); c++) {
+        random_model replayed, direct;
+        deferred *d = (deferred *)deferred_open(1);
+        random_model_open(&replayed, configs[c], "q4", &d->base, 0);
+        random_model_open(&direct, configs[c], "q4", backend_open("cpu", 1, NULL), 0);
+        flush(d);
+        sequence ours = sequence_new(&replayed.model->pages), theirs = sequence_new(&direct.model->pages);
+        bytes recording = {0};
+        for (int round = 0; round < 150; round++) {
+            enqueue_round(replayed.model, &ours, (uint64_t)round);
+            enqueue_round(direct.model, &theirs, (uint64_t)round);
+            assert_int_equal(d->n_reads, round);
+            size_t n_ops = 0;
+            for (queued *q = queued_at(&d->queue, 0); q < queued_at(&d->queue, queued_count(&d->queue)); q++) {
+                if (!q->run || q->run == run_copy) continue; /* copies of pages come before a pass */
+                if (round == 0) bytes_append(&recording, q, sizeof *q);
+                assert_true(n_ops < queued_count(&recording));
+                *q = *queued_at(&recording, n_ops++);
+            }
+            assert_int_equal(n_ops, queued_count(&recording));
+            float a[NODES * VOCABULARY], b[NODES * VOCABULARY];
+            assert_true(model_read_logits(replayed.model, a, NODES, NULL) &&
+                        model_read_logits(direct.model, b, NODES, NULL));
+            assert_memory_equal(a, b, sizeof a);
+        }
+        assert_true(ours.length > 4 * PAGE_TOKENS);
+        bytes_free(&recording);
+        sequence_clear(&ours), sequence_clear(&theirs);
+        random_model_close(&replayed), random_model_close(&direct);
+    }
+}
+
+int main(void) {
+    const struct CMUnitTest tests[] = {
+        cmocka_unit_test(every_way_gives_the_same_bits),
+        cmocka_unit_test(so_does_a_backend_that_defers_all_work),
+        cmocka_unit_test(a_recorded_pass_can_be_replayed),
+    };
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}
