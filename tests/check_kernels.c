@@ -115,18 +115,42 @@ static void check_round_inputs(void) {
     TIME("round_inputs", MAX_COLS, "value", fast.round_inputs(rounded, x, y, GROUPS))
 }
 
-/* A block of random bytes, or with `extreme` of codes that are all lowest or all highest, with ordinary scales. */
-static void random_block(weight_type type, uint8_t *block, int extreme) {
-    const weight_format *format = &weight_formats[type];
+/* Random bytes whose weights reach about 1, so that no block hides the errors of another. */
+static void random_block(const weight_format *format, uint8_t *block) {
     for (bool ordinary = false; !ordinary;) {
-        for (int at = 0, field = 0; at < format->block_bytes; field++)
-            for (int size = format->fields[field], end = at + size; at < end; at++)
-                block[at] = extreme && size >= 16 ? (uint8_t)(extreme == 1 ? 0 : 255) : (uint8_t)random_next(&seed);
+        for (int at = 0; at < format->block_bytes; at++) block[at] = (uint8_t)random_next(&seed);
         decoded_block decoded;
         format->decode(block, &decoded);
+        float largest = 0;
         ordinary = true;
-        for (int i = 0; i < format->block_cols / SCALE_COLS; i++)
-            ordinary &= fabsf(decoded.scale[i]) < 4 && fabsf(decoded.offset[i]) < 512;
+        for (int i = 0; i < format->block_cols / SCALE_COLS; i++) {
+            float range = ldexpf(fabsf(decoded.scale[i]), format->code_bits);
+            ordinary &= range < 8 && fabsf(decoded.offset[i]) < 8;
+            largest = MAX(largest, range);
+        }
+        ordinary &= largest > 0.25f;
+    }
+}
+
+static int code_sum(const weight_format *format, const uint8_t *block) {
+    decoded_block decoded;
+    format->decode(block, &decoded);
+    int sum = 0;
+    for (int i = 0; i < format->block_cols; i++) sum += decoded.codes[i];
+    return sum;
+}
+
+/* Makes every code the lowest (sign -1) or the highest (1). Bytes that hold no codes stay as they are. */
+static void push_codes(const weight_format *format, uint8_t *block, int sign) {
+    static const uint8_t fills[] = {0x00, 0x77, 0x7F, 0x80, 0xFF};
+    for (int at = 0, best = sign * code_sum(format, block); at < format->block_bytes; at++) {
+        for (size_t i = 0; i < COUNT_OF(fills); i++) {
+            uint8_t before = block[at];
+            block[at] = fills[i];
+            int sum = sign * code_sum(format, block);
+            if (sum > best) best = sum;
+            else block[at] = before;
+        }
     }
 }
 
@@ -138,10 +162,13 @@ static void random_panel(weight_type type, int cols, bool extreme) {
         memcpy(weights + i * format->block_bytes, type == WEIGHT_F32 ? (void *)&value : &narrow,
                (size_t)format->block_bytes);
     }
-    for (int b = 0; !weight_is_float(type) && b < cols / format->block_cols; b++) {
+    if (weight_is_float(type)) return;
+    memset(weights, 0, weight_matrix_bytes(type, PANEL_ROWS, cols));
+    for (int b = 0; b < cols / format->block_cols; b++) {
         for (int row = 0; row < PANEL_ROWS; row++) {
             uint8_t block[MAX_BLOCK_BYTES];
-            random_block(type, block, extreme ? 1 + row % 2 : 0);
+            random_block(format, block);
+            if (extreme && row < 2) push_codes(format, block, row ? 1 : -1);
             panel_put_block(type, weights + b * format->block_bytes * PANEL_ROWS, row, block);
         }
     }
@@ -168,12 +195,27 @@ static bool product_agrees(weight_type type, int cols, bool extreme) {
     return ok;
 }
 
+/* Unpacking rounds nothing, and the tiles' kernels rely on code_bits. */
+static bool unpacking_agrees(weight_type type) {
+    static weight_tile ours, theirs;
+    const weight_format *format = &weight_formats[type];
+    random_panel(type, TILE_COLS, true);
+    plain.unpack(&theirs, type, weights, TILE_COLS / GROUP_COLS);
+    fast.unpack(&ours, type, weights, TILE_COLS / GROUP_COLS);
+    int n_scales = TILE_COLS / format->scale_cols * PANEL_ROWS, highest = 0;
+    for (size_t i = 0; i < sizeof ours.codes; i++) highest = MAX(highest, ((const uint8_t *)ours.codes)[i]);
+    return highest >> (format->code_bits - 1) == 1 && same_bits(ours.codes, theirs.codes, sizeof ours.codes) &&
+           near((const float *)ours.scale, (const float *)theirs.scale, n_scales, 0) &&
+           near((const float *)ours.offset, (const float *)theirs.offset, n_scales, 0);
+}
+
 /* Covers multiply_q4, unpack, multiply_tile and multiply_floats. */
 static void check_product(weight_type type) {
     const weight_format *format = &weight_formats[type];
-    int small = weight_is_float(type) ? 37 : MAX(format->block_cols, GROUP_COLS);
+    int small = weight_is_float(type) ? 37 : format->block_cols;
     verdict(format->name, product_agrees(type, small, false) && product_agrees(type, 3 * small, true) &&
-                              product_agrees(type, 5 * small, false));
+                              product_agrees(type, MIN(11 * small, MAX_COLS), false) &&
+                              (weight_is_float(type) || unpacking_agrees(type)));
     if (timing) product_agrees(type, MAX_COLS, false);
     matrix m = {.type = type, .rows = PANEL_ROWS, .cols = MAX_COLS, .data = (buffer *)weights};
     activations in = {TOKENS, MAX_COLS, (buffer *)x, (buffer *)rounded};

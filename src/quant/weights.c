@@ -1,22 +1,19 @@
 #include "quant/weights.h"
 
 #include "base/half.h"
-
-static void set_scale(decoded_block *out, int col, int count, float scale, float offset) {
-    for (int i = col / SCALE_COLS; i < (col + count) / SCALE_COLS; i++) out->scale[i] = scale, out->offset[i] = offset;
-}
+#include "quant/gguf_blocks.h"
 
 /* Four bytes hold eight columns, the first four in their low halves; then the scale. */
 static void decode_q4(const uint8_t *block, decoded_block *out) {
     for (int i = 0; i < GROUP_COLS; i++) out->codes[i] = block[i / 8 * 4 + i % 4] >> (i & 4) & 15;
     float scale = load_half(block + 32);
-    set_scale(out, 0, GROUP_COLS, scale, 8 * scale);
+    block_set_scale(out, 0, GROUP_COLS, scale, 8 * scale);
 }
 
 static void decode_q8(const uint8_t *block, decoded_block *out) {
     memcpy(out->codes, block, GROUP_COLS);
     float scale = load_half(block + 64);
-    set_scale(out, 0, GROUP_COLS, scale, 128 * scale);
+    block_set_scale(out, 0, GROUP_COLS, scale, 128 * scale);
 }
 
 const weight_format weight_formats[N_WEIGHT_TYPES] = {
@@ -25,6 +22,19 @@ const weight_format weight_formats[N_WEIGHT_TYPES] = {
     [WEIGHT_BF16] = {.name = "BF16", .block_cols = 1, .block_bytes = 2},
     [WEIGHT_Q4] = {"q4", 64, 34, decode_q4, 4, 32, {32, 2}},
     [WEIGHT_Q8] = {"q8", 64, 66, decode_q8, 8, 32, {64, 2}},
+    [WEIGHT_Q4_0] = {"Q4_0", 32, 18, decode_q4_0, 4, 32, {2, 16}},
+    [WEIGHT_Q4_1] = {"Q4_1", 32, 20, decode_q4_1, 4, 32, {2, 2, 16}},
+    [WEIGHT_Q5_0] = {"Q5_0", 32, 22, decode_q5_0, 5, 32, {2, 4, 16}},
+    [WEIGHT_Q5_1] = {"Q5_1", 32, 24, decode_q5_1, 5, 32, {2, 2, 4, 16}},
+    [WEIGHT_Q8_0] = {"Q8_0", 32, 34, decode_q8_0, 8, 32, {2, 32}},
+    [WEIGHT_Q2_K] = {"Q2_K", 256, 84, decode_q2_k, 2, 16, {16, 64, 2, 2}},
+    [WEIGHT_Q3_K] = {"Q3_K", 256, 110, decode_q3_k, 3, 16, {32, 64, 12, 2}},
+    [WEIGHT_Q4_K] = {"Q4_K", 256, 144, decode_q4_k, 4, 32, {2, 2, 12, 128}},
+    [WEIGHT_Q5_K] = {"Q5_K", 256, 176, decode_q5_k, 5, 32, {2, 2, 12, 32, 128}},
+    [WEIGHT_Q6_K] = {"Q6_K", 256, 210, decode_q6_k, 6, 16, {128, 64, 16, 2}},
+    [WEIGHT_IQ4_NL] = {"IQ4_NL", 32, 18, decode_iq4_nl, 8, 32, {2, 16}},
+    [WEIGHT_IQ4_XS] = {"IQ4_XS", 256, 136, decode_iq4_xs, 8, 32, {2, 2, 4, 128}},
+    [WEIGHT_MXFP4] = {"MXFP4", 32, 17, decode_mxfp4, 5, 32, {1, 16}},
 };
 
 bool weight_type_named(const char *name, weight_type *type) {
@@ -35,6 +45,7 @@ bool weight_type_named(const char *name, weight_type *type) {
 
 uint64_t weight_row_bytes(weight_type type, int cols) {
     const weight_format *format = &weight_formats[type];
+    if (format->decode) cols = ROUND_UP(cols, GROUP_COLS);
     return (uint64_t)CEIL_DIV(cols, format->block_cols) * (uint64_t)format->block_bytes;
 }
 

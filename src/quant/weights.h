@@ -21,6 +21,19 @@ typedef enum {
     WEIGHT_BF16,
     WEIGHT_Q4,
     WEIGHT_Q8,
+    WEIGHT_Q4_0, /* from here on, GGUF's types: their blocks are the file's own */
+    WEIGHT_Q4_1,
+    WEIGHT_Q5_0,
+    WEIGHT_Q5_1,
+    WEIGHT_Q8_0,
+    WEIGHT_Q2_K,
+    WEIGHT_Q3_K,
+    WEIGHT_Q4_K,
+    WEIGHT_Q5_K,
+    WEIGHT_Q6_K,
+    WEIGHT_IQ4_NL,
+    WEIGHT_IQ4_XS,
+    WEIGHT_MXFP4,
     N_WEIGHT_TYPES,
 } weight_type;
 
@@ -30,13 +43,19 @@ typedef struct {
     float scale[MAX_BLOCK_COLS / SCALE_COLS], offset[MAX_BLOCK_COLS / SCALE_COLS];
 } decoded_block;
 
+typedef void block_decoder(const uint8_t *block, decoded_block *out);
+
+static inline void block_set_scale(decoded_block *out, int col, int count, float scale, float offset) {
+    for (int i = col / SCALE_COLS; i < (col + count) / SCALE_COLS; i++) out->scale[i] = scale, out->offset[i] = offset;
+}
+
 typedef struct {
     const char *name;
     int block_cols, block_bytes;
-    void (*decode)(const uint8_t *block, decoded_block *out); /* NULL for a float type */
-    int code_bits;                                            /* every code is below 2^code_bits */
-    int scale_cols;                                           /* 16 or 32: scales change no more often */
-    uint8_t fields[6];                                        /* sizes in bytes: 1, 2, or a multiple of 4 */
+    block_decoder *decode; /* NULL for a float type */
+    int code_bits;         /* every code is below 2^code_bits */
+    int scale_cols;        /* 16 or 32: scales change no more often */
+    uint8_t fields[6];     /* sizes in bytes: 1, 2, or a multiple of 4; then 0 */
 } weight_format;
 
 extern const weight_format weight_formats[N_WEIGHT_TYPES];
@@ -44,7 +63,7 @@ extern const weight_format weight_formats[N_WEIGHT_TYPES];
 static inline bool weight_is_float(weight_type type) { return !weight_formats[type].decode; }
 bool weight_type_named(const char *name, weight_type *type);
 
-/* Integer types pad rows to whole blocks and matrices to whole panels. */
+/* Integer types pad rows to whole blocks and whole groups, and matrices to whole panels, with zero bytes. */
 uint64_t weight_row_bytes(weight_type type, int cols);
 uint64_t weight_matrix_bytes(weight_type type, int rows, int cols);
 

@@ -17,6 +17,7 @@ INLINE ints as_ints(floats x) { return _mm256_castps_si256(x); }
 INLINE floats as_floats(ints x) { return _mm256_castsi256_ps(x); }
 INLINE ints lane_numbers(void) { return _mm256_setr_epi32(0, 1, 2, 3, 4, 5, 6, 7); }
 INLINE floats f_permute(floats x, ints from) { return _mm256_permutevar8x32_ps(x, from); }
+INLINE ints i_load_u8(const void *at) { return _mm256_cvtepu8_epi32(_mm_loadl_epi64(at)); }
 INLINE ints i_load_u16(const void *at) { return _mm256_cvtepu16_epi32(_mm_loadu_si128(at)); }
 INLINE floats f_load_halves(const void *at) { return _mm256_cvtph_ps(_mm_loadu_si128(at)); }
 INLINE void f_store_halves(void *at, floats x) { _mm_storeu_si128(at, _mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT)); }
@@ -24,6 +25,14 @@ INLINE void f_store_halves(void *at, floats x) { _mm_storeu_si128(at, _mm256_cvt
 INLINE void i_store_bytes(void *at, ints x) {
     __m128i words = _mm_packs_epi32(_mm256_castsi256_si128(x), _mm256_extracti128_si256(x, 1));
     _mm_storel_epi64(at, _mm_packs_epi16(words, words));
+}
+
+/* The same 16 bytes, again and again. */
+INLINE ints i_repeat(const void *at) { return _mm256_broadcastsi128_si256(_mm_loadu_si128(at)); }
+
+/* Adds `amount` to each byte of x where that byte of `flags` has the bit of `mask`, which is not the top one. */
+INLINE ints byte_add_where(ints x, int8_t amount, ints flags, ints mask) {
+    return _mm256_add_epi8(x, _mm256_sign_epi8(_mm256_set1_epi8(amount), flags & mask));
 }
 
 /* x where a is not below b, else zero. */

@@ -17,12 +17,21 @@ INLINE ints as_ints(floats x) { return _mm512_castps_si512(x); }
 INLINE floats as_floats(ints x) { return _mm512_castsi512_ps(x); }
 INLINE ints lane_numbers(void) { return _mm512_setr_epi32(0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15); }
 INLINE floats f_permute(floats x, ints from) { return _mm512_permutexvar_ps(from, x); }
+INLINE ints i_load_u8(const void *at) { return _mm512_cvtepu8_epi32(_mm_loadu_si128(at)); }
 INLINE ints i_load_u16(const void *at) { return _mm512_cvtepu16_epi32(_mm256_loadu_si256(at)); }
 INLINE floats f_load_halves(const void *at) { return _mm512_cvtph_ps(_mm256_loadu_si256(at)); }
 INLINE void f_store_halves(void *at, floats x) {
     _mm256_storeu_si256(at, _mm512_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT));
 }
 INLINE void i_store_bytes(void *at, ints x) { _mm_storeu_si128(at, _mm512_cvtsepi32_epi8(x)); }
+
+/* The same 16 bytes, again and again. */
+INLINE ints i_repeat(const void *at) { return _mm512_broadcast_i32x4(_mm_loadu_si128(at)); }
+
+/* Adds `amount` to each byte of x where that byte of `flags` has the bit of `mask`, which is not the top one. */
+INLINE ints byte_add_where(ints x, int8_t amount, ints flags, ints mask) {
+    return _mm512_mask_add_epi8(x, _mm512_test_epi8_mask(flags, mask), x, _mm512_set1_epi8(amount));
+}
 
 /* x where a is not below b, else zero. */
 INLINE floats f_unless_below(floats x, floats a, floats b) {

@@ -1,46 +1,243 @@
-/* Each integer type's way from a panel's block to a tile, for LANES rows at once. */
+/* Each integer type's way from a panel's block to a tile, for LANES rows at once. A word of a lane holds four
+ * neighbouring columns. quant/gguf_blocks.c explains the layouts. */
 #pragma once
+
+#include "quant/gguf_blocks.h"
 
 /* Rows first..first + LANES of one block, and the place in the tile where they go. */
 typedef struct {
     const uint8_t *block;
     weight_tile *tile;
-    int first, col;
+    ptrdiff_t first, col;
 } unpacking;
 
 /* The fields at byte `at` of the block. */
 INLINE ints field_word(unpacking u, int at) { return i_load(u.block + at * PANEL_ROWS + 4 * u.first); }
 INLINE floats field_half(unpacking u, int at) { return f_load_halves(u.block + at * PANEL_ROWS + 2 * u.first); }
 
-INLINE void put_codes(unpacking u, int col, ints codes) { i_store(u.tile->codes[(u.col + col) / 4][u.first], codes); }
+INLINE void put_codes(unpacking u, int col, ints codes) { i_store(u.tile->codes[u.col / 4 + col / 4][u.first], codes); }
 
 INLINE void put_scale(unpacking u, int span, int col, floats scale, floats offset) {
-    f_store(&u.tile->scale[(u.col + col) / span][u.first], scale);
-    f_store(&u.tile->offset[(u.col + col) / span][u.first], offset);
+    f_store(&u.tile->scale[u.col / span + col / span][u.first], scale);
+    f_store(&u.tile->offset[u.col / span + col / span][u.first], offset);
 }
 
+INLINE void put_centred(unpacking u, int span, int col, floats scale, float zero) {
+    put_scale(u, span, col, scale, scale * zero);
+}
+
+/* `count` bits of every byte, moved from bit `from` to bit `to`. */
+INLINE ints moved_bits(ints x, int from, int to, int count) {
+    if (from != to) x = from > to ? i_right(x, from - to) : i_left(x, to - from);
+    return x & i_all((int32_t)(0x01010101u * ((1u << count) - 1) << to));
+}
+
+INLINE floats byte_as_float(ints x, int byte) {
+    if (byte == 0) return f_from_ints(x & i_all(255));
+    return f_from_ints(byte == 3 ? i_right(x, 24) : lane_shuffle(x, 0x80808000u + (uint32_t)byte));
+}
+
+/* scale * (byte - zero), which needs no rounding. */
+INLINE floats scaled_byte(floats scale, ints x, int byte, float zero) {
+    return f_fma(byte_as_float(x, byte), scale, scale * -zero);
+}
+
+/* ---- Our own types ---- */
+
 INLINE void unpack_q4(unpacking u) {
-    EACH (i, 16) put_codes(u, 4 * i, byte_bits(field_word(u, i / 2 * 4), i % 2 * 4, 4));
+    EACH (word, 8) {
+        ints packed = field_word(u, 4 * word);
+        EACH (nibble, 2) put_codes(u, 8 * word + 4 * nibble, byte_bits(packed, 4 * nibble, 4));
+    }
     floats scale = field_half(u, 32);
-    EACH (i, 2) put_scale(u, 32, 32 * i, scale, scale * 8.0f);
+    EACH (i, 2) put_centred(u, 32, 32 * i, scale, 8);
 }
 
 INLINE void unpack_q8(unpacking u) {
     EACH (i, 16) put_codes(u, 4 * i, field_word(u, 4 * i));
     floats scale = field_half(u, 64);
-    EACH (i, 2) put_scale(u, 32, 32 * i, scale, scale * 128.0f);
+    EACH (i, 2) put_centred(u, 32, 32 * i, scale, 128);
+}
+
+/* ---- GGUF's blocks of 32 ---- */
+
+INLINE void put_4_bits(unpacking u, int at) {
+    EACH (word, 4) {
+        ints packed = field_word(u, at + 4 * word);
+        EACH (nibble, 2) put_codes(u, 16 * nibble + 4 * word, byte_bits(packed, 4 * nibble, 4));
+    }
+}
+
+INLINE void put_5_bits(unpacking u, int at) {
+    ints high = field_word(u, at);
+    EACH (word, 4) {
+        ints packed = field_word(u, at + 4 + 4 * word);
+        EACH (nibble, 2) {
+            /* Every byte gets the four high bits of its word, and looks at its own. */
+            ints flags = lane_shuffle(i_right(high, word % 2 * 4), 0x01010101u * (uint32_t)(2 * nibble + word / 2));
+            put_codes(u, 16 * nibble + 4 * word,
+                      byte_add_where(byte_bits(packed, 4 * nibble, 4), 16, flags, i_all(0x08040201)));
+        }
+    }
+}
+
+INLINE void put_looked_up(unpacking u, int at, int col, ints table) {
+    EACH (word, 4) {
+        ints packed = field_word(u, at + 4 * word);
+        EACH (nibble, 2)
+            put_codes(u, col + 16 * nibble + 4 * word, byte_look_up(table, byte_bits(packed, 4 * nibble, 4)));
+    }
+}
+
+INLINE void unpack_q4_0(unpacking u) {
+    put_centred(u, 32, 0, field_half(u, 0), 8);
+    put_4_bits(u, 2);
+}
+
+INLINE void unpack_q4_1(unpacking u) {
+    put_scale(u, 32, 0, field_half(u, 0), -field_half(u, 2));
+    put_4_bits(u, 4);
+}
+
+INLINE void unpack_q5_0(unpacking u) {
+    put_centred(u, 32, 0, field_half(u, 0), 16);
+    put_5_bits(u, 2);
+}
+
+INLINE void unpack_q5_1(unpacking u) {
+    put_scale(u, 32, 0, field_half(u, 0), -field_half(u, 2));
+    put_5_bits(u, 4);
+}
+
+INLINE void unpack_q8_0(unpacking u) {
+    put_centred(u, 32, 0, field_half(u, 0), 128);
+    EACH (word, 8) put_codes(u, 4 * word, field_word(u, 2 + 4 * word) ^ i_all((int32_t)0x80808080u));
+}
+
+INLINE void unpack_iq4_nl(unpacking u) {
+    put_centred(u, 32, 0, field_half(u, 0), IQ4_ZERO);
+    put_looked_up(u, 2, 0, i_repeat(iq4_codes));
+}
+
+INLINE void unpack_mxfp4(unpacking u) {
+    floats power = f_max(as_floats(i_left(i_load_u8(u.block + u.first), 23)), f_all(0x1p-127f));
+    put_centred(u, 32, 0, power * 0.5f, MXFP4_ZERO);
+    put_looked_up(u, 1, 0, i_repeat(mxfp4_codes));
+}
+
+/* ---- GGUF's blocks of 256 ---- */
+
+INLINE void unpack_q2_k(unpacking u) {
+    floats scale = field_half(u, 80), offset = field_half(u, 82);
+    EACH (word, 4) {
+        ints both = field_word(u, 4 * word), scales = byte_bits(both, 0, 4), offsets = byte_bits(both, 4, 4);
+        EACH (i, 4)
+            put_scale(u, 16, 64 * word + 16 * i, scale * byte_as_float(scales, i), offset * byte_as_float(offsets, i));
+    }
+    EACH (word, 16) {
+        ints packed = field_word(u, 16 + 4 * word);
+        EACH (i, 4) put_codes(u, word / 8 * 128 + 32 * i + word % 8 * 4, byte_bits(packed, 2 * i, 2));
+    }
+}
+
+INLINE void unpack_q3_k(unpacking u) {
+    floats scale = field_half(u, 108);
+    ints low[] = {field_word(u, 96), field_word(u, 100)}, high = field_word(u, 104);
+    EACH (word, 4) {
+        ints scales = byte_bits(low[word % 2], word / 2 * 4, 4) | moved_bits(high, 2 * word, 4, 2);
+        EACH (i, 4) put_centred(u, 16, 64 * word + 16 * i, scaled_byte(scale, scales, i, 32), 4);
+    }
+    EACH (word, 8) {
+        high = field_word(u, 4 * word);
+        EACH (i, 2) low[i] = field_word(u, 32 + 32 * i + 4 * word);
+        EACH (i, 8) put_codes(u, 32 * i + 4 * word, byte_bits(low[i / 4], i % 4 * 2, 2) | moved_bits(high, i, 2, 1));
+    }
+}
+
+INLINE void put_k_scales(unpacking u) {
+    floats scale = field_half(u, 0), offset = field_half(u, 2);
+    ints shared = field_word(u, 12), factors[2][2];
+    EACH (k, 2) {
+        ints own = field_word(u, 4 + 4 * k);
+        factors[k][0] = byte_bits(own, 0, 6);
+        factors[k][1] = byte_bits(shared, 4 * k, 4) | moved_bits(own, 6, 4, 2);
+    }
+    EACH (i, 8)
+        put_scale(u, 32, 32 * i, scale * byte_as_float(factors[0][i / 4], i % 4),
+                  offset * byte_as_float(factors[1][i / 4], i % 4));
+}
+
+INLINE void unpack_q4_k(unpacking u) {
+    put_k_scales(u);
+    EACH (group, 4)
+        EACH (word, 8) {
+            ints packed = field_word(u, 16 + 32 * group + 4 * word);
+            EACH (nibble, 2) put_codes(u, 64 * group + 32 * nibble + 4 * word, byte_bits(packed, 4 * nibble, 4));
+        }
+}
+
+INLINE void unpack_q5_k(unpacking u) {
+    put_k_scales(u);
+    EACH (word, 8) {
+        ints high = field_word(u, 16 + 4 * word), low[4];
+        EACH (i, 4) low[i] = field_word(u, 48 + 32 * i + 4 * word);
+        EACH (i, 8) put_codes(u, 32 * i + 4 * word, byte_bits(low[i / 2], i % 2 * 4, 4) | moved_bits(high, i, 4, 1));
+    }
+}
+
+INLINE void unpack_q6_k(unpacking u) {
+    floats scale = field_half(u, 208);
+    EACH (word, 4) {
+        ints scales = field_word(u, 192 + 4 * word) ^ i_all((int32_t)0x80808080u);
+        EACH (i, 4) put_centred(u, 16, 64 * word + 16 * i, scaled_byte(scale, scales, i, 128), 32);
+    }
+    EACH (word, 16) {
+        ints high = field_word(u, 128 + 4 * word), low[2];
+        EACH (i, 2) low[i] = field_word(u, word / 8 * 64 + 32 * i + word % 8 * 4);
+        EACH (i, 4)
+            put_codes(u, word / 8 * 128 + 32 * i + word % 8 * 4,
+                      byte_bits(low[i % 2], i / 2 * 4, 4) | moved_bits(high, 2 * i, 4, 2));
+    }
+}
+
+INLINE void unpack_iq4_xs(unpacking u) {
+    floats scale = field_half(u, 0);
+    ints high = i_left(i_load_u16(u.block + 2 * PANEL_ROWS + 2 * u.first), 4), low = field_word(u, 4);
+    ints table = i_repeat(iq4_codes);
+    EACH (i, 8) {
+        ints sub_scale = (i_right(low, 4 * i) & i_all(15)) | (i_right(high, 2 * i) & i_all(48));
+        put_centred(u, 32, 32 * i, f_fma(f_from_ints(sub_scale), scale, scale * -32.0f), IQ4_ZERO);
+        put_looked_up(u, 8 + 16 * i, 32 * i, table);
+    }
+}
+
+/* `unpack_block` is a constant wherever this is inlined, so each type gets a loop of its own. */
+INLINE void unpack_blocks(void (*unpack_block)(unpacking), weight_format format, unpacking u, int cols) {
+    for (; u.col < cols; u.col += format.block_cols, u.block += format.block_bytes * PANEL_ROWS) {
+        NO_UNROLL for (u.first = 0; u.first < PANEL_ROWS; u.first += LANES) unpack_block(u);
+    }
 }
 
 static void unpack(weight_tile *out, weight_type type, const uint8_t *panel_blocks, int groups) {
-    const weight_format *format = &weight_formats[type];
+    weight_format format = weight_formats[type];
     unpacking u = {.block = panel_blocks, .tile = out};
-    for (; u.col < groups * GROUP_COLS; u.col += format->block_cols, u.block += format->block_bytes * PANEL_ROWS) {
-        for (u.first = 0; u.first < PANEL_ROWS; u.first += LANES) {
-            switch (type) {
-            case WEIGHT_Q4: unpack_q4(u); break;
-            case WEIGHT_Q8: unpack_q8(u); break;
-            default: break;
-            }
-        }
+    int cols = groups * GROUP_COLS;
+    switch (type) {
+    case WEIGHT_Q4: unpack_blocks(unpack_q4, format, u, cols); break;
+    case WEIGHT_Q8: unpack_blocks(unpack_q8, format, u, cols); break;
+    case WEIGHT_Q4_0: unpack_blocks(unpack_q4_0, format, u, cols); break;
+    case WEIGHT_Q4_1: unpack_blocks(unpack_q4_1, format, u, cols); break;
+    case WEIGHT_Q5_0: unpack_blocks(unpack_q5_0, format, u, cols); break;
+    case WEIGHT_Q5_1: unpack_blocks(unpack_q5_1, format, u, cols); break;
+    case WEIGHT_Q8_0: unpack_blocks(unpack_q8_0, format, u, cols); break;
+    case WEIGHT_Q2_K: unpack_blocks(unpack_q2_k, format, u, cols); break;
+    case WEIGHT_Q3_K: unpack_blocks(unpack_q3_k, format, u, cols); break;
+    case WEIGHT_Q4_K: unpack_blocks(unpack_q4_k, format, u, cols); break;
+    case WEIGHT_Q5_K: unpack_blocks(unpack_q5_k, format, u, cols); break;
+    case WEIGHT_Q6_K: unpack_blocks(unpack_q6_k, format, u, cols); break;
+    case WEIGHT_IQ4_NL: unpack_blocks(unpack_iq4_nl, format, u, cols); break;
+    case WEIGHT_IQ4_XS: unpack_blocks(unpack_iq4_xs, format, u, cols); break;
+    case WEIGHT_MXFP4: unpack_blocks(unpack_mxfp4, format, u, cols); break;
+    default: break;
     }
 }

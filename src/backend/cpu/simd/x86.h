@@ -30,6 +30,14 @@ INLINE ints byte_bits(ints x, int first, int count) {
     return (first ? i_right(x, first) : x) & i_all(0x01010101 * ((1 << count) - 1));
 }
 
+/* Each byte of `indices` picks one of the 16 bytes of `table` that lie beside it, or with its top bit zero. */
+INLINE ints byte_look_up(ints table, ints indices) { return X86(shuffle_epi8)(table, indices); }
+
+/* Rearranges the bytes within every lane. Each byte of `order` is 0 to 3, or 0x80 for zero. */
+INLINE ints lane_shuffle(ints x, uint32_t order) {
+    return byte_look_up(x, i_repeat((uint32_t[]){order, order + 0x04040404, order + 0x08080808, order + 0x0C0C0C0C}));
+}
+
 /* A running dot product of unsigned weight bytes and signed input bytes, four to a lane. Without VNNI a lane is two
  * 16-bit sums, one for each pair of bytes, and dot_finish must come before they overflow. */
 #ifdef __AVX512VNNI__

@@ -1,0 +1,137 @@
+/* ggml's block types, read from the file's own bytes. Each comment lists a block's fields; scales are f16.
+ *
+ * Signed codes are shifted to unsigned ones and the shift goes into the offset. That loses nothing: no product of
+ * scale, sub-scale and code has more than a float's 24 bits. */
+#include "quant/gguf_blocks.h"
+
+#include "base/half.h"
+
+const uint8_t iq4_codes[16] = {1, 24, 45, 63, 79, 93, 106, 118, 129, 141, 153, 166, 181, 197, 217, 241};
+const uint8_t mxfp4_codes[16] = {12, 13, 14, 15, 16, 18, 20, 24, 12, 11, 10, 9, 8, 6, 4, 0};
+
+/* Item i of numbers `bits` wide that are dealt out over `run` bytes: first the lowest bits of each of those bytes,
+ * then the next bits, and when they are full the next `run` bytes. */
+static inline int dealt(const uint8_t *data, int bits, int run, int i) {
+    int layer = i / run, layers = 8 / bits;
+    return data[layer / layers * run + i % run] >> layer % layers * bits & ((1 << bits) - 1);
+}
+
+static void set_centred(decoded_block *out, int col, int count, float scale, int zero) {
+    block_set_scale(out, col, count, scale, scale * (float)zero);
+}
+
+/* ---- Blocks of 32 ---- */
+
+static void read_4_bits(const uint8_t *low, decoded_block *out) {
+    for (int i = 0; i < 32; i++) out->codes[i] = (uint8_t)dealt(low, 4, 16, i);
+}
+
+static void read_5_bits(const uint8_t *high, const uint8_t *low, decoded_block *out) {
+    for (int i = 0; i < 32; i++) out->codes[i] = (uint8_t)(dealt(low, 4, 16, i) | dealt(high, 1, 1, i) << 4);
+}
+
+static void look_up(const uint8_t *indices, const uint8_t table[16], int count, decoded_block *out) {
+    for (int i = 0; i < count; i++) out->codes[i] = table[dealt(indices, 4, 16, i)];
+}
+
+/* scale, codes */
+void decode_q4_0(const uint8_t *block, decoded_block *out) {
+    read_4_bits(block + 2, out);
+    set_centred(out, 0, 32, load_half(block), 8);
+}
+
+/* scale, minimum, codes */
+void decode_q4_1(const uint8_t *block, decoded_block *out) {
+    read_4_bits(block + 4, out);
+    block_set_scale(out, 0, 32, load_half(block), -load_half(block + 2));
+}
+
+/* scale, high bits, low bits */
+void decode_q5_0(const uint8_t *block, decoded_block *out) {
+    read_5_bits(block + 2, block + 6, out);
+    set_centred(out, 0, 32, load_half(block), 16);
+}
+
+/* scale, minimum, high bits, low bits */
+void decode_q5_1(const uint8_t *block, decoded_block *out) {
+    read_5_bits(block + 4, block + 8, out);
+    block_set_scale(out, 0, 32, load_half(block), -load_half(block + 2));
+}
+
+/* scale, signed bytes */
+void decode_q8_0(const uint8_t *block, decoded_block *out) {
+    for (int i = 0; i < 32; i++) out->codes[i] = block[2 + i] ^ 128;
+    set_centred(out, 0, 32, load_half(block), 128);
+}
+
+/* scale, indices */
+void decode_iq4_nl(const uint8_t *block, decoded_block *out) {
+    look_up(block + 2, iq4_codes, 32, out);
+    set_centred(out, 0, 32, load_half(block), IQ4_ZERO);
+}
+
+/* a byte of exponent, indices. The codes are twice the values, to be whole numbers. */
+void decode_mxfp4(const uint8_t *block, decoded_block *out) {
+    look_up(block + 1, mxfp4_codes, 32, out);
+    set_centred(out, 0, 32, ldexpf(0.5f, block[0] - 127), MXFP4_ZERO);
+}
+
+/* ---- Blocks of 256, whose parts have small whole numbers that multiply the block's scale ---- */
+
+/* 16 sub-scales with sub-offsets, codes, scale, offset */
+void decode_q2_k(const uint8_t *block, decoded_block *out) {
+    for (int i = 0; i < 256; i++) out->codes[i] = (uint8_t)dealt(block + 16, 2, 32, i);
+    float scale = load_half(block + 80), offset = load_half(block + 82);
+    for (int i = 0; i < 16; i++)
+        block_set_scale(out, 16 * i, 16, scale * (float)(block[i] & 15), offset * (float)(block[i] >> 4));
+}
+
+/* high bits, low bits, the low and the high bits of 16 sub-scales, scale */
+void decode_q3_k(const uint8_t *block, decoded_block *out) {
+    for (int i = 0; i < 256; i++) out->codes[i] = (uint8_t)(dealt(block + 32, 2, 32, i) | dealt(block, 1, 32, i) << 2);
+    for (int i = 0; i < 16; i++) {
+        int sub_scale = dealt(block + 96, 4, 8, i) | dealt(block + 104, 2, 4, i) << 4;
+        set_centred(out, 16 * i, 16, load_half(block + 108) * (float)(sub_scale - 32), 4);
+    }
+}
+
+/* scale, offset, then 8 sub-scales and 8 sub-offsets of six bits. The first four of each have a byte, whose two spare
+ * bits are the top of the other four; their low bits share the last four bytes. */
+static void read_k_scales(const uint8_t *block, decoded_block *out) {
+    for (int i = 0; i < 8; i++) {
+        float factors[2];
+        for (int k = 0; k < 2; k++) {
+            int own = block[4 + 4 * k + i % 4], shared = block[12 + i % 4] >> 4 * k & 15;
+            factors[k] = load_half(block + 2 * k) * (float)(i < 4 ? own & 63 : shared | own >> 6 << 4);
+        }
+        block_set_scale(out, 32 * i, 32, factors[0], factors[1]);
+    }
+}
+
+/* scales as above, codes */
+void decode_q4_k(const uint8_t *block, decoded_block *out) {
+    for (int i = 0; i < 256; i++) out->codes[i] = (uint8_t)dealt(block + 16, 4, 32, i);
+    read_k_scales(block, out);
+}
+
+/* scales as above, high bits, low bits */
+void decode_q5_k(const uint8_t *block, decoded_block *out) {
+    for (int i = 0; i < 256; i++)
+        out->codes[i] = (uint8_t)(dealt(block + 48, 4, 32, i) | dealt(block + 16, 1, 32, i) << 4);
+    read_k_scales(block, out);
+}
+
+/* low bits, high bits, 16 signed sub-scales, scale */
+void decode_q6_k(const uint8_t *block, decoded_block *out) {
+    for (int i = 0; i < 256; i++) out->codes[i] = (uint8_t)(dealt(block, 4, 64, i) | dealt(block + 128, 2, 32, i) << 4);
+    for (int i = 0; i < 16; i++) set_centred(out, 16 * i, 16, load_half(block + 208) * (int8_t)block[192 + i], 32);
+}
+
+/* scale, the high and the low bits of 8 sub-scales, indices */
+void decode_iq4_xs(const uint8_t *block, decoded_block *out) {
+    look_up(block + 8, iq4_codes, 256, out);
+    for (int i = 0; i < 8; i++) {
+        int sub_scale = dealt(block + 4, 4, 1, i) | dealt(block + 2, 2, 1, i) << 4;
+        set_centred(out, 32 * i, 32, load_half(block) * (float)(sub_scale - 32), IQ4_ZERO);
+    }
+}
