@@ -1,7 +1,7 @@
 """Tiny random models in the layout that publishers use, the same bit for bit on every machine.
 
 To add a model, add a row to MODELS and run `make references`. To add a family, also write a function that yields its
-tensors and name it in FAMILIES. `python3 tests/tiny_models.py FOLDER [NAME ...]` writes models to look at.
+tensors in tiny_families.py. `python3 tests/tiny_models.py FOLDER [NAME ...]` writes models to look at.
 """
 
 import hashlib
@@ -15,6 +15,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
+from tiny_families import FAMILIES, text_config
 
 # ---- Random numbers. numpy's own streams may change between its releases, so this is SplitMix64. ----
 
@@ -39,72 +40,10 @@ def random_bell(label, shape):
     return ((total - 2 * 65535) * (math.sqrt(3) / 65536)).reshape(shape)
 
 
-# ---- Families. Default initialisation hides bugs, so every tensor here moves the logits, whose deviation is 1. ----
+def random_flat(label, shape):
+    """Uniform, with mean 0 and deviation 1."""
+    return ((random_integers(label, math.prod(shape), 65536) - 32767.5) * (math.sqrt(12) / 65536)).reshape(shape)
 
-
-@dataclass(frozen=True)
-class Tensor:
-    name: str
-    shape: tuple
-    deviation: float
-    mean: float = 0.0
-    same_as: str = ""
-
-
-def linear(name, outputs, inputs, bias=False):
-    yield Tensor(f"{name}.weight", (outputs, inputs), 1 / math.sqrt(inputs))
-    if bias:
-        yield Tensor(f"{name}.bias", (outputs,), 0.3)
-
-
-def norm(name, width):
-    return Tensor(f"{name}.weight", (width,), 0.3, mean=1.0)
-
-
-def attention(name, config, norm_heads):
-    hidden, heads = config["hidden_size"], config["num_attention_heads"]
-    kv_heads, width = config.get("num_key_value_heads", heads), config.get("head_dim", hidden // heads)
-    bias = config.get("attention_bias", False)
-    yield from linear(f"{name}.q_proj", heads * width, hidden, bias)
-    yield from linear(f"{name}.k_proj", kv_heads * width, hidden, bias)
-    yield from linear(f"{name}.v_proj", kv_heads * width, hidden, bias)
-    yield from linear(f"{name}.o_proj", hidden, heads * width, bias)
-    if norm_heads:
-        yield norm(f"{name}.q_norm", width)
-        yield norm(f"{name}.k_norm", width)
-
-
-def feed_forward(name, hidden, width, bias=False):
-    yield from linear(f"{name}.gate_proj", width, hidden, bias)
-    yield from linear(f"{name}.up_proj", width, hidden, bias)
-    yield from linear(f"{name}.down_proj", hidden, width, bias)
-
-
-def embedding_and_head(model):
-    shape = (model.config["vocab_size"], model.config["hidden_size"])
-    tied = model.config.get("tie_word_embeddings", False)
-    embedding = Tensor("model.embed_tokens.weight", shape, 1 / math.sqrt(shape[1]) if tied else 1.0)
-    yield embedding
-    if not tied or model.stores_tied_head:
-        yield Tensor("lm_head.weight", shape, 1 / math.sqrt(shape[1]), same_as=embedding.name if tied else "")
-
-
-def dense_decoder(model, norm_heads=False):
-    config, hidden = model.config, model.config["hidden_size"]
-    yield from embedding_and_head(model)
-    for index in range(config["num_hidden_layers"]):
-        layer = f"model.layers.{index}"
-        yield norm(f"{layer}.input_layernorm", hidden)
-        yield from attention(f"{layer}.self_attn", config, norm_heads)
-        yield norm(f"{layer}.post_attention_layernorm", hidden)
-        yield from feed_forward(f"{layer}.mlp", hidden, config["intermediate_size"], config.get("mlp_bias", False))
-    yield norm("model.norm", hidden)
-
-
-FAMILIES = {
-    "llama": dense_decoder,
-    "qwen3": lambda model: dense_decoder(model, norm_heads=True),
-}
 
 # ---- Models ----
 
@@ -115,6 +54,9 @@ class Model:
     dtype: str = "BF16"
     shards: int = 1
     stores_tied_head: bool = False
+    shard_stem: str = ""  # if given, even a lone shard is numbered and has an index
+    fused: tuple = ()  # where a layer's experts are stacked in two tensors: "main", "mtp"
+    fp8_scales: str = ""  # the type of the block scales, if the matrices are FP8
 
 
 def decoder_config(family, hidden, ffn, layers, heads, **more):
@@ -132,6 +74,89 @@ def decoder_config(family, hidden, ffn, layers, heads, **more):
         "eos_token_id": 2,
     } | more
 
+
+def qwen3_moe_config(hidden, layers, heads, **more):
+    usual = {"model_type": "qwen3_moe", "rms_norm_eps": 1e-6, "rope_theta": 1000000.0, "tie_word_embeddings": False}
+    return decoder_config("Qwen3Moe", hidden, 2 * hidden, layers, heads, **usual | more)
+
+
+def qwen35_config(hidden, layers, attention, delta_net, ffn=0, experts=(), **more):
+    """The flat config of a text-only model.
+
+    `layers` is a count, or a letter for each: L for linear attention, F for full. `attention` is (heads, KV heads,
+    width), `delta_net` (key heads, value heads, width), and `experts` (count, chosen, width, the shared one's width).
+    """
+    config = {
+        "architectures": ["Qwen3_5MoeForCausalLM" if experts else "Qwen3_5ForCausalLM"],
+        "model_type": "qwen3_5_moe_text" if experts else "qwen3_5_text",
+        "attention_bias": False,
+        "attn_output_gate": True,
+        "dtype": "bfloat16",
+        "eos_token_id": 0,  # as published: not the token that ends a turn
+        "full_attention_interval": 4,
+        "hidden_act": "silu",
+        "hidden_size": hidden,
+        "linear_conv_kernel_dim": 4,
+        "linear_value_head_dim": delta_net[2],
+        "max_position_embeddings": 1024,
+        "mtp_num_hidden_layers": 1,
+        "num_hidden_layers": layers,
+        "rms_norm_eps": 1e-6,
+        "vocab_size": 1000,
+        "rope_parameters": {
+            "mrope_interleaved": True,
+            "mrope_section": {256: [11, 11, 10], 128: [6, 5, 5], 64: [3, 3, 2]}[attention[2]],
+            "rope_type": "default",
+            "rope_theta": 10000000,
+            "partial_rotary_factor": 0.25,
+        },
+    }
+    if isinstance(layers, str):
+        kinds = {"L": "linear_attention", "F": "full_attention"}
+        config |= {"num_hidden_layers": len(layers), "layer_types": [kinds[letter] for letter in layers]}
+    keys = ["num_attention_heads", "num_key_value_heads", "head_dim"]
+    keys += ["linear_num_key_heads", "linear_num_value_heads", "linear_key_head_dim"]
+    if experts:
+        keys += ["num_experts", "num_experts_per_tok", "moe_intermediate_size", "shared_expert_intermediate_size"]
+    else:
+        keys += ["intermediate_size"]
+    return config | dict(zip(keys, (*attention, *delta_net, *(experts or [ffn])), strict=True)) | more
+
+
+def with_vision(text, tied=False):
+    """The nested config that Qwen3.5 is published with. Only its top level says whether the head is tied."""
+    text = dict(text)
+    architecture, family = text.pop("architectures")[0], text["model_type"].removesuffix("_text")
+    return {
+        "architectures": [architecture.replace("CausalLM", "ConditionalGeneration")],
+        "model_type": family,
+        "text_config": text,
+        "tie_word_embeddings": tied,
+        "vision_config": {
+            "model_type": family,
+            "depth": 1,
+            "hidden_size": 16,
+            "in_channels": 3,
+            "intermediate_size": 24,
+            "num_heads": 2,
+            "num_position_embeddings": 16,
+            "out_hidden_size": text["hidden_size"],
+            "patch_size": 4,
+            "spatial_merge_size": 2,
+            "temporal_patch_size": 2,
+        },
+    }
+
+
+BLOCK = 128
+FP8 = {
+    "quantization_config": {
+        "quant_method": "fp8",
+        "fmt": "e4m3",
+        "activation_scheme": "dynamic",
+        "weight_block_size": [BLOCK, BLOCK],
+    }
+}
 
 # fmt: off
 MODELS = {
@@ -170,6 +195,40 @@ MODELS = {
         rope_parameters={"rope_type": "yarn", "rope_theta": 10000.0, "factor": 4.0, "attention_factor": 1.3,
                          "original_max_position_embeddings": 256, "beta_fast": 16, "beta_slow": 2, "truncate": False},
     ), dtype="F32", shards=2),
+    # In qwen3-moe, qwen35 and qwen35-moe every matrix reads a multiple of 256 inputs, as GGUF's k-quants need.
+    "qwen3-moe": Model(qwen3_moe_config(  # as Qwen3-30B-A3B
+        256, 2, 6, num_key_value_heads=2, head_dim=128, num_experts=8, num_experts_per_tok=3,
+        moe_intermediate_size=256, norm_topk_prob=True, decoder_sparse_step=1, mlp_only_layers=[], rope_scaling=None,
+        torch_dtype="bfloat16",
+    ), shards=2),
+    "qwen3-moe-mixed": Model(qwen3_moe_config(  # only layers 1 and 5 have experts
+        64, 6, 2, num_key_value_heads=1, head_dim=32, num_experts=5, num_experts_per_tok=2, moe_intermediate_size=96,
+        norm_topk_prob=False, decoder_sparse_step=2, mlp_only_layers=[3], torch_dtype="bfloat16",
+    )),
+    "qwen35": Model(with_vision(qwen35_config(  # as Qwen3.6-27B
+        256, "LLLFL", (6, 2, 256), (2, 6, 128), ffn=512, output_gate_type="swish", partial_rotary_factor=0.25,
+    )), shards=2, shard_stem="model.safetensors"),
+    "qwen35-tied": Model(with_vision(qwen35_config(  # the layer types disagree with the interval
+        128, "LFLL", (4, 1, 64), (2, 4, 64), ffn=192,
+    ), tied=True), shard_stem="model.safetensors"),
+    "qwen35-text": Model(qwen35_config(  # no layer types, and as many value heads as key heads, as in Qwen3.5-0.8B
+        96, 4, (2, 2, 128), (3, 3, 32), ffn=160, full_attention_interval=2, tie_word_embeddings=True, dtype="float32",
+    ), dtype="F32"),
+    "qwen35-fp8": Model(with_vision(qwen35_config(
+        192, "LFL", (3, 1, 64), (1, 3, 64), ffn=320,
+    )) | FP8, fp8_scales="F32"),
+    "qwen35-moe": Model(with_vision(qwen35_config(  # as Qwen3.5-35B-A3B
+        256, "LLLF", (4, 1, 256), (2, 4, 128), experts=(10, 3, 256, 512), mlp_only_layers=[],
+    )), shards=3, shard_stem="model.safetensors", fused=("main",)),
+    "qwen35-moe-many": Model(with_vision(qwen35_config(  # laid out as Qwen3.6-35B-A3B
+        64, "LF", (2, 1, 64), (1, 2, 32), experts=(300, 2, 32, 32),
+    )), fused=("main", "mtp")),
+    "qwen35-moe-fp8": Model(with_vision(qwen35_config(  # as Qwen3.5-35B-A3B-FP8
+        192, "LFL", (2, 1, 128), (2, 4, 64), experts=(4, 2, 160, 128),
+    )) | FP8, shards=2, shard_stem="model.safetensors", fp8_scales="BF16"),
+    "qwen35-moe-text": Model(qwen35_config(  # as save_pretrained writes it
+        64, 4, (2, 1, 64), (2, 6, 32), experts=(6, 4, 64, 96), tie_word_embeddings=False,
+    )),
 }
 # fmt: on
 
@@ -184,9 +243,26 @@ def encode(values, dtype):
     return single.astype({"F32": "<f4", "F16": "<f2"}[dtype])
 
 
-def write_safetensors(file, arrays, dtype):
+def encode_blocks(label, values, scale_dtype):
+    """FP8 E4M3 codes and a scale for each block. The scales differ widely, so that taking the wrong one shows."""
+    rows, columns = values.shape
+    grid = (-(-rows // BLOCK), -(-columns // BLOCK))
+    steps = 32 + random_integers(f"{label}/scales", math.prod(grid), 96).reshape(grid)
+    scales = steps / 2**15  # exact in BF16
+    codes = np.arange(127)  # the next is NaN
+    magnitudes = np.ldexp(np.where(codes < 8, codes, 8 + codes % 8), np.maximum(codes // 8, 1) - 10)
+    scaled = values / np.kron(scales, np.ones((BLOCK, BLOCK)))[:rows, :columns]
+    nearest = np.searchsorted((magnitudes[1:] + magnitudes[:-1]) / 2, np.abs(scaled))
+    return (nearest + 128 * (scaled < 0)).astype(np.uint8), encode(scales, scale_dtype)
+
+
+DTYPES = {"<f4": "F32", "<f2": "F16", "<u2": "BF16", "|u1": "F8_E4M3"}
+
+
+def write_safetensors(file, arrays):
     header, offset = {"__metadata__": {"format": "pt"}}, 0
     for name, array in arrays.items():
+        dtype = DTYPES[array.dtype.str]
         header[name] = {"dtype": dtype, "shape": array.shape, "data_offsets": [offset, offset + array.nbytes]}
         offset += array.nbytes
     text = json.dumps(header, separators=(",", ":")).encode()
@@ -198,19 +274,29 @@ def write_json(file, value):
     file.write_text(json.dumps(value, indent=2, ensure_ascii=False) + "\n", encoding="utf-8")
 
 
-def write_weights(folder, name, model):
+def make_arrays(name, model):
     arrays = {}
     for tensor in FAMILIES[model.config["model_type"]](model):
-        values = random_bell(f"{name}/{tensor.same_as or tensor.name}", tensor.shape)
-        arrays[tensor.name] = encode(values * tensor.deviation + tensor.mean, model.dtype)
-    if model.shards == 1:
-        write_safetensors(folder / "model.safetensors", dict(sorted(arrays.items())), model.dtype)
+        label = f"{name}/{tensor.same_as or tensor.name}"
+        values = (random_flat if tensor.uniform else random_bell)(label, tensor.shape) * tensor.deviation + tensor.mean
+        if model.fp8_scales and tensor.quantisable:
+            arrays[tensor.name], arrays[f"{tensor.name}_scale_inv"] = encode_blocks(label, values, model.fp8_scales)
+        else:
+            arrays[tensor.name] = encode(values, tensor.dtype or model.dtype)
+    return arrays
+
+
+def write_weights(folder, name, model):
+    arrays = make_arrays(name, model)
+    if model.shards == 1 and not model.shard_stem:
+        write_safetensors(folder / "model.safetensors", dict(sorted(arrays.items())))
         return
     # Dealt out in turn, so that every layer spans the shards.
-    shards = [f"model-{index + 1:05}-of-{model.shards:05}.safetensors" for index in range(model.shards)]
+    stem = model.shard_stem or "model"
+    shards = [f"{stem}-{index + 1:05}-of-{model.shards:05}.safetensors" for index in range(model.shards)]
     shard_of = {tensor: shards[index % model.shards] for index, tensor in enumerate(sorted(arrays))}
     for shard in shards:
-        write_safetensors(folder / shard, {t: arrays[t] for t in shard_of if shard_of[t] == shard}, model.dtype)
+        write_safetensors(folder / shard, {t: arrays[t] for t in shard_of if shard_of[t] == shard})
     index = {"metadata": {"total_size": sum(array.nbytes for array in arrays.values())}, "weight_map": shard_of}
     write_json(folder / "model.safetensors.index.json", index)
 
@@ -256,6 +342,10 @@ def write_model(folder, name, model=None):
     write_weights(folder, name, model)
     write_tokenizer(folder)
     return folder
+
+
+def vocabulary_size(name):
+    return text_config(MODELS[name].config)["vocab_size"]
 
 
 def fingerprint(folder):

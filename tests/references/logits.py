@@ -2,8 +2,13 @@
 
 Each is recorded twice: plainly, and with keys (after RoPE) and values rounded to f16, as weft's cache holds them.
 Prints how far that rounding moves the logits. Name models as arguments to record only those.
+
+A router's choice flips on a near tie, and the logits jump. So the ids for a mixture of experts are chosen to meet no
+near tie, which lets the tests hold these models to the same bound as the others at every position.
 """
 
+import itertools
+import json
 import sys
 import tempfile
 from pathlib import Path
@@ -11,8 +16,9 @@ from pathlib import Path
 import numpy as np
 import torch
 from huggingface_hub import snapshot_download
+from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer
-from transformers import AutoModelForCausalLM, DynamicCache
+from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, DynamicCache
 
 TESTS = Path(__file__).resolve().parents[1]
 sys.path.insert(0, str(TESTS))
@@ -21,6 +27,7 @@ import tiny_models  # noqa: E402
 from logit_summary import summarise  # noqa: E402
 
 TINY_TOKENS = 300  # past every tiny model's unscaled context
+ROUTER_MARGIN = 0.01  # between the last expert chosen and the next: ten times what an f16 cache moves a score by
 TEXT = """<|im_start|>system
 You explain how things work, briefly.<|im_end|>
 <|im_start|>user
@@ -49,16 +56,63 @@ class HalfCache(DynamicCache):
         return super().update(keys.half().float(), values.half().float(), *args, **kwargs)
 
 
+def dequantise(folder, config, out):
+    """transformers runs FP8 only on a GPU, and rounds the activations too. This writes the same values as f32."""
+    block_rows, block_columns = config.pop("quantization_config")["weight_block_size"]
+    tensors = {name: tensor for file in folder.glob("*.safetensors") for name, tensor in load_file(file).items()}
+    for name in [name for name in tensors if tensors[name].dtype == torch.float8_e4m3fn]:
+        rows, columns = tensors[name].shape
+        scales = tensors.pop(f"{name}_scale_inv").float()
+        spread = scales.repeat_interleave(block_rows, 0).repeat_interleave(block_columns, 1)
+        tensors[name] = tensors[name].float() * spread[:rows, :columns]
+    out.mkdir()
+    save_file(tensors, out / "model.safetensors", {"format": "pt"})
+    tiny_models.write_json(out / "config.json", config)
+    return out
+
+
 def load(folder):
-    model, report = AutoModelForCausalLM.from_pretrained(
-        folder, dtype=torch.float32, attn_implementation="eager", output_loading_info=True
-    )
+    config = json.loads((folder / "config.json").read_text())
+    if "quantization_config" in config:
+        folder = dequantise(folder, config, folder / "dequantised")
+    model, report = (
+        AutoModelForImageTextToText if "vision_config" in config else AutoModelForCausalLM
+    ).from_pretrained(folder, dtype=torch.float32, attn_implementation="eager", output_loading_info=True)
     assert not any(report.values()), report  # a misnamed tensor would silently get default values
     return model
 
 
+def avoid_router_ties(name, model, ids):
+    """`ids`, with each token that meets a near tie replaced by another random one."""
+    margins = []
+
+    def note_margin(router, _inputs, outputs):
+        best = outputs[0].topk(router.top_k + 1).values
+        margins.append(best[:, -2] - best[:, -1])
+
+    routers = [module for module in model.modules() if type(module).__name__.endswith("TopKRouter")]
+    if not routers:
+        return ids
+    hooks = [router.register_forward_hook(note_margin) for router in routers]
+    ids = list(ids)
+    for attempt in itertools.count():
+        margins.clear()
+        with torch.no_grad():
+            model(torch.tensor([ids]))
+        ties = (torch.stack(margins).amin(0) < ROUTER_MARGIN).nonzero().flatten().tolist()
+        if not ties:
+            break
+        others = tiny_models.random_integers(f"{name}/{attempt}", len(ties), tiny_models.vocabulary_size(name))
+        for position, other in zip(ties, others.tolist(), strict=True):
+            ids[position] = other
+    for hook in hooks:
+        hook.remove()
+    return ids
+
+
 def record(name, folder, ids):
     model = load(folder)
+    ids = avoid_router_ties(name, model, ids)
     with torch.no_grad():
         plain, half = (
             model(torch.tensor([ids]), cache=kind(config=model.config)).logits[0].numpy()
@@ -80,7 +134,7 @@ def main(names):
             folder = Path(snapshot_download("HuggingFaceTB/SmolLM2-135M-Instruct", allow_patterns=files))
             record(name, folder, Tokenizer.from_file(str(folder / "tokenizer.json")).encode(TEXT).ids)
             continue
-        ids = tiny_models.random_integers(name, TINY_TOKENS, tiny_models.MODELS[name].config["vocab_size"])
+        ids = tiny_models.random_integers(name, TINY_TOKENS, tiny_models.vocabulary_size(name))
         with tempfile.TemporaryDirectory() as scratch:
             record(name, tiny_models.write_model(Path(scratch), name), ids.tolist())
 

@@ -1,0 +1,202 @@
+"""The tensors of each model family, under their published names, with the spread of their random values.
+
+Default initialisation hides bugs, so every tensor here moves the logits, whose deviation is 1.
+"""
+
+import math
+from dataclasses import dataclass, replace
+
+
+@dataclass(frozen=True)
+class Tensor:
+    name: str
+    shape: tuple
+    deviation: float
+    mean: float = 0.0
+    uniform: bool = False
+    same_as: str = ""
+    dtype: str = ""  # where it is not the model's
+    quantisable: bool = False  # FP8 releases store it in blocks
+
+
+def text_config(config):
+    return config.get("text_config", config)
+
+
+def linear(name, outputs, inputs, bias=False, quantisable=True):
+    yield Tensor(f"{name}.weight", (outputs, inputs), 1 / math.sqrt(inputs), quantisable=quantisable)
+    if bias:
+        yield Tensor(f"{name}.bias", (outputs,), 0.3)
+
+
+def norm(name, width):
+    return Tensor(f"{name}.weight", (width,), 0.3, mean=1.0)
+
+
+def centred_norm(name, width):
+    return replace(norm(name, width), mean=0.0)
+
+
+def uniform(name, count, low, high):
+    return Tensor(name, (count,), (high - low) / math.sqrt(12), mean=(low + high) / 2, uniform=True)
+
+
+def attention(name, config, head_norm=None, gated=False):
+    hidden, heads = config["hidden_size"], config["num_attention_heads"]
+    kv_heads, width = config.get("num_key_value_heads", heads), config.get("head_dim", hidden // heads)
+    bias = config.get("attention_bias", False)
+    yield from linear(f"{name}.q_proj", heads * width * (2 if gated else 1), hidden, bias)
+    yield from linear(f"{name}.k_proj", kv_heads * width, hidden, bias)
+    yield from linear(f"{name}.v_proj", kv_heads * width, hidden, bias)
+    yield from linear(f"{name}.o_proj", hidden, heads * width, bias)
+    if head_norm:
+        yield head_norm(f"{name}.q_norm", width)
+        yield head_norm(f"{name}.k_norm", width)
+
+
+def feed_forward(name, hidden, width, bias=False):
+    yield from linear(f"{name}.gate_proj", width, hidden, bias)
+    yield from linear(f"{name}.up_proj", width, hidden, bias)
+    yield from linear(f"{name}.down_proj", hidden, width, bias)
+
+
+def experts(name, config, fused=False):
+    count, hidden, width = config["num_experts"], config["hidden_size"], config["moe_intermediate_size"]
+    yield from linear(f"{name}.gate", count, hidden, quantisable=False)
+    if fused:
+        yield Tensor(f"{name}.experts.gate_up_proj", (count, 2 * width, hidden), 1 / math.sqrt(hidden))
+        yield Tensor(f"{name}.experts.down_proj", (count, hidden, width), 1 / math.sqrt(width))
+    else:
+        for expert in range(count):
+            yield from feed_forward(f"{name}.experts.{expert}", hidden, width)
+
+
+def embedding_and_head(model, prefix="model"):
+    config = text_config(model.config)
+    shape = (config["vocab_size"], config["hidden_size"])
+    tied = model.config.get("tie_word_embeddings", False)
+    embedding = Tensor(f"{prefix}.embed_tokens.weight", shape, 1 / math.sqrt(shape[1]) if tied else 1.0)
+    yield embedding
+    if not tied or model.stores_tied_head:
+        yield Tensor("lm_head.weight", shape, 1 / math.sqrt(shape[1]), same_as=embedding.name if tied else "")
+
+
+# ---- Llama, Qwen3 and Qwen3-MoE ----
+
+
+def has_experts(config, index):
+    in_step = (index + 1) % config.get("decoder_sparse_step", 1) == 0
+    return "num_experts" in config and in_step and index not in config.get("mlp_only_layers", [])
+
+
+def decoder(model, head_norm=None):
+    config, hidden = model.config, model.config["hidden_size"]
+    yield from embedding_and_head(model)
+    for index in range(config["num_hidden_layers"]):
+        layer = f"model.layers.{index}"
+        yield norm(f"{layer}.input_layernorm", hidden)
+        yield from attention(f"{layer}.self_attn", config, head_norm)
+        yield norm(f"{layer}.post_attention_layernorm", hidden)
+        if has_experts(config, index):
+            yield from experts(f"{layer}.mlp", config)
+        else:
+            yield from feed_forward(f"{layer}.mlp", hidden, config["intermediate_size"], config.get("mlp_bias", False))
+    yield norm("model.norm", hidden)
+
+
+def qwen3(model):
+    return decoder(model, head_norm=norm)
+
+
+# ---- Qwen3.5 and 3.6 ----
+
+
+def delta_net(name, config):
+    hidden, heads, width = config["hidden_size"], config["linear_num_value_heads"], config["linear_value_head_dim"]
+    channels = 2 * config["linear_num_key_heads"] * config["linear_key_head_dim"] + heads * width
+    taps = config["linear_conv_kernel_dim"]
+    yield from linear(f"{name}.in_proj_qkv", channels, hidden)
+    yield from linear(f"{name}.in_proj_z", heads * width, hidden)
+    yield from linear(f"{name}.in_proj_b", heads, hidden, quantisable=False)
+    yield from linear(f"{name}.in_proj_a", heads, hidden, quantisable=False)
+    yield Tensor(f"{name}.conv1d.weight", (channels, 1, taps), 1 / math.sqrt(taps))
+    # With these ranges some heads remember for hundreds of tokens. By default most forget within one.
+    yield replace(uniform(f"{name}.A_log", heads, -5, 1), dtype="F32")
+    yield uniform(f"{name}.dt_bias", heads, -3, 1)
+    yield replace(norm(f"{name}.norm", width), dtype="F32")
+    yield from linear(f"{name}.out_proj", hidden, heads * width)
+
+
+def hybrid_layer(name, config, recurrent, fused):
+    hidden = config["hidden_size"]
+    yield centred_norm(f"{name}.input_layernorm", hidden)
+    if recurrent:
+        yield from delta_net(f"{name}.linear_attn", config)
+    else:
+        yield from attention(f"{name}.self_attn", config, centred_norm, gated=True)
+    yield centred_norm(f"{name}.post_attention_layernorm", hidden)
+    if "num_experts" in config:
+        yield from experts(f"{name}.mlp", config, fused)
+        yield from feed_forward(f"{name}.mlp.shared_expert", hidden, config["shared_expert_intermediate_size"])
+        yield from linear(f"{name}.mlp.shared_expert_gate", 1, hidden, quantisable=False)
+    else:
+        yield from feed_forward(f"{name}.mlp", hidden, config["intermediate_size"])
+
+
+def prediction_head(config, fused):
+    hidden = config["hidden_size"]
+    yield from linear("mtp.fc", hidden, 2 * hidden, quantisable=False)
+    for name in ("pre_fc_norm_embedding", "pre_fc_norm_hidden", "norm"):
+        yield centred_norm(f"mtp.{name}", hidden)
+    yield from hybrid_layer("mtp.layers.0", config, False, fused)
+
+
+def vision_tower(config):
+    """Whole, so that transformers loads the model as the class that its config names."""
+    width, patch, ffn = config["hidden_size"], config["patch_size"], config["intermediate_size"]
+    merged = width * config["spatial_merge_size"] ** 2
+    weights = {
+        "patch_embed.proj": (width, config["in_channels"], config["temporal_patch_size"], patch, patch),
+        "blocks.0.norm1": (width,),
+        "blocks.0.attn.qkv": (3 * width, width),
+        "blocks.0.attn.proj": (width, width),
+        "blocks.0.norm2": (width,),
+        "blocks.0.mlp.linear_fc1": (ffn, width),
+        "blocks.0.mlp.linear_fc2": (width, ffn),
+        "merger.norm": (width,),
+        "merger.linear_fc1": (merged, merged),
+        "merger.linear_fc2": (config["out_hidden_size"], merged),
+    }
+    yield Tensor("model.visual.pos_embed.weight", (config["num_position_embeddings"], width), 1.0)
+    for name, shape in weights.items():
+        yield Tensor(f"model.visual.{name}.weight", shape, 1.0)
+        yield Tensor(f"model.visual.{name}.bias", shape[:1], 1.0)
+
+
+def is_recurrent(config, index):
+    if "layer_types" in config:
+        return config["layer_types"][index] == "linear_attention"
+    return (index + 1) % config["full_attention_interval"] != 0
+
+
+def qwen35(model):
+    config, nested = text_config(model.config), "text_config" in model.config
+    prefix = "model.language_model" if nested else "model"
+    yield from embedding_and_head(model, prefix)
+    for index in range(config["num_hidden_layers"]):
+        yield from hybrid_layer(f"{prefix}.layers.{index}", config, is_recurrent(config, index), "main" in model.fused)
+    yield centred_norm(f"{prefix}.norm", config["hidden_size"])
+    if nested:  # Text-only fine-tunes lose both, though their configs still count the head's layer.
+        yield from prediction_head(config, "mtp" in model.fused)
+        yield from vision_tower(model.config["vision_config"])
+
+
+FAMILIES = {
+    "llama": decoder,
+    "qwen3": qwen3,
+    "qwen3_moe": qwen3,
+    "qwen3_5": qwen35,
+    "qwen3_5_text": qwen35,
+    "qwen3_5_moe": qwen35,
+    "qwen3_5_moe_text": qwen35,
+}
