@@ -50,7 +50,7 @@ typedef bool weft_progress_fn(void *user, const char *text, uint64_t done, uint6
 
 typedef struct {
     size_t size;
-    const char *quant;          /* "q4" (also NULL), "q8" or "none"; a converted model stays as it is */
+    const char *quant;          /* "q4" (also NULL), "q8" or "none"; a GGUF or converted model stays as it is */
     const char *device;         /* "auto" (also NULL), "cpu" or "cuda" */
     const char *draft;          /* the source of speculative guesses: "auto" (also NULL) or "none" */
     int32_t threads;            /* 0: one for each core that this process may use */
@@ -59,8 +59,8 @@ typedef struct {
     void *progress_user;
 } weft_load_options;
 
-/* Loads a Hugging Face name ("owner/name") or a folder, downloading and converting it first if need be.
- * `options` may be NULL. Any number of threads may share the model. */
+/* Loads a Hugging Face name ("owner/name", or "owner/name:Q4_K_M" for a GGUF), a folder or a GGUF file, downloading and
+ * converting it first if need be. `options` may be NULL. Any number of threads may share the model. */
 weft_model *weft_model_load(const char *name, const weft_load_options *options, weft_error *err);
 
 /* Free the model's requests first. Accepts NULL. */
@@ -103,6 +103,9 @@ bool weft_chat_add(weft_chat *chat, const char *role, const char *text, size_t l
 /* Keeps only the first `count` messages. */
 void weft_chat_truncate(weft_chat *chat, size_t count);
 
+/* Asks a model that can reason before it answers to do so, or not to. Until then its template decides. */
+void weft_chat_set_thinking(weft_chat *chat, bool think);
+
 /* Gives the prompt for the assistant's next turn, by the model's own template. Marker text inside a message stays
  * plain text. On success the caller releases *tokens with weft_free. */
 bool weft_chat_prompt(const weft_model *model, const weft_chat *chat, int32_t **tokens, size_t *count, weft_error *err);
@@ -124,6 +127,7 @@ typedef struct {
     float frequency_penalty;  /* over the reply; 0: off */
     const char *const *stop;  /* the reply ends before the first of these strings */
     size_t n_stop;
+    bool separate_reasoning; /* reasoning comes in weft_update.reasoning, without markers, and ignores `stop` */
 } weft_generate_options;
 
 /* Fills `options`, whose size is set, with the model's recommended sampling and a fresh random seed. */
@@ -149,6 +153,8 @@ typedef struct {
     weft_finish finish;
     const char *text; /* new text: whole, valid UTF-8, NUL-terminated, possibly empty */
     size_t text_length;
+    const char *reasoning; /* likewise; empty without separate_reasoning */
+    size_t reasoning_length;
     const int32_t *tokens; /* new tokens; the token that ends a reply is not among them */
     size_t n_tokens;
     /* Totals so far. */

@@ -1,6 +1,7 @@
 /* Compares every kernel of every instruction set that this CPU has with its plain C twin, and checks that no result
  * depends on how many tokens a call is given. With --time it also times them. It needs no library. */
 #include "backend/cpu/panels.h"
+#include "base/file.h"
 #include "base/system.h"
 
 #include <stdio.h>
@@ -51,7 +52,7 @@ static void verdict(const char *name, bool ok) {
     }
 
 static void check_elementwise(void) {
-    bool normalize = true, silu = true, exponentiate = true;
+    bool normalize = true, silu = true, sigmoid = true, exponentiate = true;
     for (int n = 1; n <= 200; n++) {
         fill(x, (size_t)n, 3), fill(y, (size_t)n, 2);
         plain.normalize(expected, x, y, n, 0.1f), fast.normalize(got, x, y, n, 0.1f);
@@ -62,6 +63,9 @@ static void check_elementwise(void) {
         memcpy(got, expected, sizeof(float[256]));
         plain.silu_multiply(expected, y, n), fast.silu_multiply(got, y, n);
         silu &= near(got, expected, n, 1e-6f);
+        fill(y, (size_t)n, 100), memcpy(got, expected, sizeof(float[256]));
+        plain.sigmoid_multiply(expected, y, n), fast.sigmoid_multiply(got, y, n);
+        sigmoid &= near(got, expected, n, 1e-6f);
 
         fill(x, (size_t)n, n == 256 ? 200 : 6);
         for (int i = n - 3; i < n + MAX_LANES; i++) x[i] = -INFINITY;
@@ -72,9 +76,12 @@ static void check_elementwise(void) {
                         sums[1] == sums[2] && got[n - 1] == 0;
     }
     verdict("normalize", normalize), verdict("silu_multiply", silu), verdict("exponentiate", exponentiate);
+    verdict("sigmoid_multiply", sigmoid);
     fill(x, MAX_COLS, 1), fill(y, MAX_COLS, 1);
     TIME("normalize", MAX_COLS, "value", fast.normalize(got, x, y, MAX_COLS, 0.1f))
     TIME("silu_multiply", MAX_COLS, "value", fast.silu_multiply(memcpy(got, x, sizeof(float[MAX_COLS])), y, MAX_COLS))
+    TIME("sigmoid_multiply", MAX_COLS, "value",
+         fast.sigmoid_multiply(memcpy(got, x, sizeof(float[MAX_COLS])), y, MAX_COLS))
     TIME("exponentiate", MAX_COLS, "value", fast.exponentiate(x, MAX_COLS, y))
 }
 
@@ -159,6 +166,7 @@ static void random_panel(weight_type type, int cols, bool extreme) {
     for (int i = 0; weight_is_float(type) && i < PANEL_ROWS * cols; i++) {
         float value = random_float(&seed);
         uint16_t narrow = type == WEIGHT_F16 ? half_from_float(value) : (uint16_t)(float_bits(value) >> 16);
+        if (type == WEIGHT_F8) narrow = (uint16_t)(random_next(&seed) % 255);
         memcpy(weights + i * format->block_bytes, type == WEIGHT_F32 ? (void *)&value : &narrow,
                (size_t)format->block_bytes);
     }
@@ -179,6 +187,7 @@ static bool product_agrees(weight_type type, int cols, bool extreme) {
     fill(x, (size_t)(TOKENS * cols), 1);
     for (int i = 0; extreme && i < TOKENS * cols; i++) x[i] = i / cols % 2 ? -1 : 1; /* the most that sums can reach */
     matrix m = {.type = type, .rows = weight_is_float(type) ? 29 : PANEL_ROWS, .cols = cols, .data = (buffer *)weights};
+    if (type == WEIGHT_F8) m.block_scales = (buffer *)y;
     activations in = {TOKENS, cols, (buffer *)x, (buffer *)rounded};
     for (int t = 0; t < TOKENS; t++) round_token(&fast, &in, t, x + t * cols, NULL);
     panel_sums *theirs = (panel_sums *)expected, *ours = (panel_sums *)got, some[TOKENS];
@@ -209,20 +218,31 @@ static bool unpacking_agrees(weight_type type) {
            near((const float *)ours.offset, (const float *)theirs.offset, n_scales, 0);
 }
 
-/* Covers multiply_q4, unpack, multiply_tile and multiply_floats. */
+static bool interleaving_agrees(weight_type type) {
+    enum { COLS = 512, ROWS = 27 };
+    size_t row_bytes = weight_row_bytes(type, COLS);
+    for (size_t i = 0; i < ROWS * row_bytes; i++) weights[i] = (uint8_t)random_next(&seed);
+    plain.interleave((uint8_t *)expected, type, weights, row_bytes, ROWS, COLS);
+    fast.interleave((uint8_t *)got, type, weights, row_bytes, ROWS, COLS);
+    TIME(path_format("%s, interleave", weight_formats[type].name).text, PANEL_ROWS * row_bytes, "B",
+         fast.interleave((uint8_t *)got, type, weights, row_bytes, ROWS, COLS))
+    return same_bits(got, expected, PANEL_ROWS * row_bytes);
+}
+
+/* Covers multiply_q4, interleave, unpack, multiply_tile and multiply_floats. */
 static void check_product(weight_type type) {
     const weight_format *format = &weight_formats[type];
     int small = weight_is_float(type) ? 37 : format->block_cols;
+    fill(y, MAX_COLS / FP8_BLOCK, 1);
     verdict(format->name, product_agrees(type, small, false) && product_agrees(type, 3 * small, true) &&
                               product_agrees(type, MIN(11 * small, MAX_COLS), false) &&
-                              (weight_is_float(type) || unpacking_agrees(type)));
+                              (weight_is_float(type) || (unpacking_agrees(type) && interleaving_agrees(type))));
     if (timing) product_agrees(type, MAX_COLS, false);
     matrix m = {.type = type, .rows = PANEL_ROWS, .cols = MAX_COLS, .data = (buffer *)weights};
+    if (type == WEIGHT_F8) m.block_scales = (buffer *)y;
     activations in = {TOKENS, MAX_COLS, (buffer *)x, (buffer *)rounded};
     for (int tokens = 1; tokens <= 16; tokens *= tokens == 1 ? 4 : 2) {
-        char name[32];
-        snprintf(name, sizeof name, "%s, %d tokens", format->name, tokens);
-        TIME(name, PANEL_ROWS * MAX_COLS * tokens, "MAC",
+        TIME(path_format("%s, %d tokens", format->name, tokens).text, PANEL_ROWS * MAX_COLS * tokens, "MAC",
              panel_product(&fast, (panel_sums *)got, &m, 0, &in, 0, tokens))
     }
 }
@@ -253,6 +273,30 @@ static void check_multiply_halves(void) {
     TIME("multiply_halves, 18 rows", DEPTH * 64 * 18, "MAC", fast.multiply_halves(&many))
 }
 
+static void check_delta(void) {
+    enum { N = MAX_DELTA_DIM, STATE = N * DELTA_STRIP };
+    const float *const taps[CONV_TAPS] = {x, x + N, x + 2 * N, x + 3 * N};
+    fill(x, CONV_TAPS * N, 1), fill(y, STATE, 1);
+    plain.convolve(expected, taps, y, 200, N), fast.convolve(got, taps, y, 200, N);
+    verdict("convolve", near(got, expected, N, 1e-6f));
+    bool ok = true;
+    delta_step step = {y, NULL, NULL, taps[0], taps[1], taps[2], 0.9f, 0.3f, 0};
+    while ((step.key_dim += HEAD_DIM_STEP) <= N) {
+        int size = step.key_dim * DELTA_STRIP;
+        step.to = expected, step.out = expected + STATE, plain.delta_rule(&step);
+        step.to = got, step.out = got + STATE, fast.delta_rule(&step);
+        ok &= near(got, expected, size, 2e-6f) && near(got + STATE, expected + STATE, DELTA_STRIP, 4e-6f);
+        delta_step in_place = step;
+        in_place.from = in_place.to = memcpy(expected, y, sizeof(float[STATE]));
+        fast.delta_rule(&in_place);
+        ok &= same_bits(got, expected, sizeof(float) * (size_t)size);
+    }
+    verdict("delta_rule", ok);
+    step.key_dim = N;
+    TIME("convolve", N, "value", fast.convolve(got, taps, y, 200, N))
+    TIME("delta_rule", STATE, "value", fast.delta_rule(&step))
+}
+
 static void check_read_memory(void) {
     enum { SIZE = 16 << 10 };
     fill(x, SIZE / 4, 1);
@@ -277,6 +321,7 @@ int main(int argc, char **argv) {
         check_round_inputs();
         for (weight_type type = 0; type < N_WEIGHT_TYPES; type++) check_product(type);
         check_multiply_halves();
+        check_delta();
         check_read_memory();
     }
     int n_skipped = (n_passed + n_failed) / (int)(best + 1) * (int)(N_ISAS - 1 - best);

@@ -44,6 +44,7 @@ static bool read_generation_config(weft_model *m, weft_error *err) {
     m->defaults = recommended_sampling(config);
     add_end_tokens(m, config);
     add_end_tokens(m, files->config);
+    add_end_tokens(m, text_config(files->config));
     /* Some configs leave out the token that their own template ends a turn with. */
     const char *const markers[] = {chat_format_end_token(m->chat_format), "<|im_end|>", "<|eot_id|>"};
     for (size_t i = 0; i < COUNT_OF(markers); i++)

@@ -14,6 +14,7 @@ bool weft_tokenize(const weft_model *m, const char *text, size_t length, unsigne
 struct weft_chat {
     char **messages; /* each a JSON object */
     size_t count;
+    const char *thinking; /* "true", "false" or NULL */
 };
 
 weft_chat *weft_chat_new(weft_error *err) {
@@ -24,6 +25,8 @@ weft_chat *weft_chat_new(weft_error *err) {
 void weft_chat_truncate(weft_chat *chat, size_t count) {
     while (chat->count > count) free(chat->messages[--chat->count]);
 }
+
+void weft_chat_set_thinking(weft_chat *chat, bool think) { chat->thinking = think ? "true" : "false"; }
 
 void weft_chat_free(weft_chat *chat) {
     if (!chat) return;
@@ -54,7 +57,7 @@ bool weft_chat_prompt(const weft_model *m, const weft_chat *chat, int32_t **toke
     bytes text = {0};
     bytes_append_text(&text, "{\"add_generation_prompt\":true,\"messages\":[");
     for (size_t i = 0; i < chat->count; i++) bytes_printf(&text, "%s%s", i ? "," : "", chat->messages[i]);
-    bytes_append_text(&text, "]}");
+    bytes_printf(&text, "]%s%s}", chat->thinking ? ",\"enable_thinking\":" : "", chat->thinking ? chat->thinking : "");
     arena memory = {0};
     token_list list = {0};
     const json *variables = text.failed ? NULL_MEMORY(err) : json_parse(&memory, text.data, text.length, err);

@@ -14,9 +14,9 @@ struct backend {
     void (*destroy)(backend *b);
     /* Zeroed. NULL when memory runs out. */
     buffer *(*allocate)(backend *b, uint64_t size);
-    /* Sets m->data to weights that lie as quant/weights.h says. `data` must outlive the backend, which may borrow it.
-     */
-    bool (*place)(backend *b, matrix *m, const void *data);
+    /* Sets m->data to these weights, and may change m->by_rows. `data` must outlive the backend, which may borrow it.
+     * A pass reads all of a `dense` matrix, which is then worth a copy in a better order. */
+    bool (*place)(backend *b, matrix *m, const void *data, bool dense);
     /* Enqueued like an operation, but `data` is free to change on return. */
     void (*write)(backend *b, buffer *to, const void *data, uint64_t size);
     /* Waits for all enqueued work, and reports any of it that failed. */

@@ -24,13 +24,19 @@ enum {
     MAX_PRODUCTS = 4,
     PAGE_TOKENS = 64,
     REFINED_LOGITS = 64,
+    MAX_DELTA_DIM = 128,
+    CONV_TAPS = 4,
+    MAX_EXPERTS = 1024,
+    MAX_CHOICES = 16, /* experts for each token, a shared one included */
 };
 
 typedef struct {
     weight_type type;
     int32_t rows, cols; /* outputs, inputs */
+    bool by_rows;       /* an integer type that lies row by row, as in a GGUF file, and not in panels */
     buffer *data;
-    buffer *bias; /* [rows], or NULL */
+    buffer *block_scales; /* of F8: one for each block of FP8_BLOCK rows and columns */
+    buffer *bias;         /* [rows], or NULL */
 } matrix;
 
 /* Inputs made ready for matrices of any type. */
@@ -52,6 +58,8 @@ typedef struct {
     int32_t n_guesses;   /* with those of earlier passes that this one extends */
     int32_t first_page;  /* where its page table starts in batch.pages */
     int32_t first_guess; /* where its guesses start in batch.parents */
+    int32_t n_sure;      /* of its rows */
+    int32_t state;       /* its page of fixed-size state */
 } batch_tree;
 
 typedef struct {
@@ -137,7 +145,9 @@ typedef struct {
     buffer *q_norm, *k_norm; /* [head_dim], or NULL */
     float epsilon;
     buffer *angles;
-    int32_t n_pairs; /* element i turns with element i + n_pairs */
+    int32_t n_pairs;
+    bool adjacent_pairs; /* element 2i turns with 2i + 1, and not i with i + n_pairs */
+    bool gated;          /* each head of q is followed by a gate, whose sigmoid multiplies that head's output */
     buffer *out;
 } op_attend;
 
@@ -147,16 +157,84 @@ typedef struct {
     buffer *moves; /* int32: the number of moves, then from and to for each */
 } op_move_slots;
 
+/* One Gated DeltaNet layer. A token brings it `channels`: all q, all k, then all v. */
+typedef struct {
+    int32_t n_key_heads, n_value_heads, key_dim, value_dim;
+    bool tiled_heads; /* value head j uses key head j % n_key_heads, and not j / (n_value_heads / n_key_heads) */
+    buffer *conv;     /* [CONV_TAPS][channels], oldest tap first */
+    buffer *decay;    /* [n_value_heads], below zero */
+    buffer *step_bias;
+    buffer *first_state; /* this layer's share of the first page of fixed-size state, in the backend's own order */
+    uint64_t state_stride;
+    buffer *guesses; /* what the layer keeps of each guess until the commit */
+} delta_layer;
+
+/* What a backend may keep for one token of each value head: the inputs of its convolution, and two gates. */
+static inline uint64_t delta_token_floats(const delta_layer *d) {
+    return (uint64_t)(2 * d->key_dim + d->value_dim) + 16;
+}
+
+static inline uint64_t delta_state_bytes(const delta_layer *d) {
+    uint64_t head = (uint64_t)(d->key_dim * d->value_dim) + (CONV_TAPS - 1) * delta_token_floats(d);
+    return (uint64_t)d->n_value_heads * head * sizeof(float);
+}
+
+/* The convolution and the recurrence, then out = norm(result) * silu(z) for each head. Sure nodes advance the state,
+ * which starts from zero at position 0. Guesses only read it, and give the bits that they would give as sure nodes. */
+typedef struct {
+    batch batch;
+    delta_layer layer;
+    buffer *channels, *z, *beta, *step;
+    buffer *norm; /* [value_dim] */
+    float epsilon;
+    buffer *out;
+} op_delta;
+
+/* Advances the state along guesses of the last pass. */
+typedef struct {
+    delta_layer layer;
+    buffer *path; /* int32: the state's page, the number of guesses, then their places in batch.parents */
+} op_delta_commit;
+
+typedef struct {
+    matrix gate, up, down;
+    buffer *channel_scales; /* of down's input; may be NULL */
+    buffer *squares;        /* if set, op_sum_squares on down's input */
+} expert;
+
+/* For each row: choose the n_chosen experts with the largest router logits (the lower number on a tie), then
+ * out += weight * down(silu(gate(in)) * up(in)) for each in that order, and last for the shared expert. An expert's
+ * weights are read once for all the rows that chose it. */
+typedef struct {
+    activations in;
+    buffer *router_logits; /* [rows][n_experts]; the weights are their softmax */
+    bool renormalize;      /* the softmax is over the chosen alone */
+    buffer *shared_logits; /* [rows], whose sigmoid weighs the shared expert; NULL if there is none */
+    buffer *experts;       /* expert[n_experts], then the shared one */
+    int32_t n_experts, n_chosen;
+    buffer *work; /* of expert_work_bytes() */
+    buffer *out;
+} op_experts;
+
+static inline uint64_t expert_work_bytes(int n_experts, int n_chosen, int hidden, int widest) {
+    int uses = MAX_PASS_ROWS * (n_chosen + 1), padded = uses + 16 * MIN(n_experts + 1, uses);
+    return sizeof(float) * (uint64_t)uses * (uint64_t)(hidden + widest) + rounded_bytes(padded, hidden) +
+           rounded_bytes(padded, widest);
+}
+
 typedef struct {
     buffer *to, *from;
     uint64_t size;
 } op_copy;
 
-/* sums[col] += in[row][col]^2 over all rows. */
+/* sums[col] += in[row][col]^2 over all rows, and sums[cols] counts the rows. */
 typedef struct {
     activations in;
     buffer *sums;
 } op_sum_squares;
 
 #define FOR_EACH_OP(X)                                                                                                 \
-    X(embed) X(angles) X(prepare) X(multiply) X(gated) X(refine) X(attend) X(move_slots) X(copy) X(sum_squares)
+    X(embed)                                                                                                           \
+    X(angles)                                                                                                          \
+    X(prepare)                                                                                                         \
+    X(multiply) X(gated) X(refine) X(attend) X(move_slots) X(delta) X(delta_commit) X(experts) X(copy) X(sum_squares)

@@ -36,6 +36,8 @@ static const struct {
     [OPTION_SEED] = {"seed", "S", SEED, 0, 0x1p64, "makes sampling repeatable"},
     [OPTION_STOP] = {"stop", "TEXT", TEXT, 0, 0, "end the reply before this text; may be repeated"},
     [OPTION_SYSTEM] = {"system", "TEXT", TEXT, 0, 0, "the system message"},
+    [OPTION_THINK] = {"think", "", FLAG, 0, 0, "reason before answering; the model's template sets the default"},
+    [OPTION_NO_THINK] = {"no-think", "", FLAG, 0, 0, "answer at once"},
     [OPTION_RAW] = {"raw", "", FLAG, 0, 0, "no chat template; marker text in the prompt counts as markers"},
     [OPTION_OUT] = {"out", "DIR", TEXT, 0, 0, "the folder to create"},
     [OPTION_PLAIN] = {"plain", "", FLAG, 0, 0, "read markers as plain text and add no start token"},

@@ -108,7 +108,7 @@ static bool set_up(bench *b, int depth) {
     enum { PIECE = 4 << 20, PIECES = 256 };
     model *m = b->model;
     backend *device = m->backend;
-    b->base = b->work = sequence_new(&m->pages);
+    b->base = b->work = sequence_new(&m->pools);
     b->prefill_tokens = MIN(PREFILL_TOKENS, m->context - depth);
     if (b->prefill_tokens < MAX(MAX_SIZE, DECODE_TOKENS))
         return FAIL(b->err, WEFT_ERR_CONTEXT, "a depth of %d leaves no room to measure in a context of %d", depth,
@@ -135,7 +135,7 @@ static void report_sizes(bytes *r, const char *key, const samples sizes[N_SIZES]
 
 static bool report(const bench *b, bool as_json) {
     const model *m = b->model;
-    uint64_t token_bytes = m->pass_bytes + model_cache_bytes(m, b->base.length + DECODE_TOKENS / 2);
+    uint64_t token_bytes = model_token_bytes(m, b->base.length + DECODE_TOKENS / 2);
     double roofline = median(&b->roofline), decode = median(&b->decode), used = decode * (double)token_bytes / 1e9;
     if (!as_json) {
         printf("%s%s | %s, %d threads | depth %d\n", m->quant, m->random ? ", RANDOM WEIGHTS" : "", m->backend->name,

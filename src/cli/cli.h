@@ -23,6 +23,8 @@ typedef enum {
     OPTION_SEED,
     OPTION_STOP,
     OPTION_SYSTEM,
+    OPTION_THINK,
+    OPTION_NO_THINK,
     OPTION_RAW,
     OPTION_OUT,
     OPTION_PLAIN,
@@ -72,6 +74,9 @@ extern const command run_command, pull_command, list_command, rm_command, info_c
 /* Sets *help instead if the call asks for it. */
 bool arguments_parse(arguments *out, const command *c, int argc, char **argv, bool *help, weft_error *err);
 void command_help(const command *c);
+
+/* Lists models that fit this machine. */
+void suggest_models(void);
 
 /* The tokens of a text file, and those that the model wants before a text. */
 bool text_file_tokens(const checkpoint *files, const char *name, token_list *start, token_list *tokens,

@@ -51,7 +51,7 @@ static bool add_model(evaluation *e, const char *name, const weft_load_options *
         return FAIL(err, WEFT_ERR_FORMAT, "the two models have vocabularies of %d and %d tokens", e->vocabulary,
                     vocabulary);
     e->vocabulary = vocabulary;
-    s->sequence = sequence_new(&s->opened.model->pages);
+    s->sequence = sequence_new(&s->opened.model->pools);
     s->logits = malloc(CHUNK_ROWS * (size_t)vocabulary * sizeof(float));
     return s->logits || FAIL_MEMORY(err);
 }

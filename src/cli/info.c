@@ -45,7 +45,11 @@ static bool info(const arguments *a, weft_error *err) {
         return false;
     opened_model m = {.files = checkpoint_open(files.text, err)};
     m.backend = m.files ? backend_open("cpu", 1, err) : NULL;
-    m.model = m.backend ? model_load(m.files, m.backend, &(model_options){options.quant, 1, true}, err) : NULL;
+    m.model =
+        m.backend
+            ? model_load(m.files, m.backend,
+                         &(model_options){.random_quant = options.quant, .context = 1, .layer_by_layer = true}, err)
+            : NULL;
     bool ok = m.model && describe(m.model, a->text[OPTION_JSON], err);
     store_close(&m);
     return ok;

@@ -7,12 +7,11 @@
 #include <inttypes.h>
 #include <stdio.h>
 #include <stdlib.h>
-#include <unistd.h>
 
 typedef struct {
     weft_update last;
     token_list tokens;
-    bytes *text;
+    bytes *text, reasoning;
     size_t prompt_tokens;
     uint64_t seed;
     double first_token_seconds;
@@ -32,20 +31,19 @@ static weft_generate_options generate_options(const weft_model *model, const arg
     o.frequency_penalty = (float)option_number(a, OPTION_FREQUENCY_PENALTY, o.frequency_penalty);
     o.stop = a->stops;
     o.n_stop = a->n_stops;
+    o.separate_reasoning = !a->text[OPTION_RAW];
     return o;
 }
 
-/* A terminal would obey control characters, so there they are shown as U+FFFD. */
-static void print_text(const char *text, size_t length) {
-    bool terminal = isatty(STDOUT_FILENO);
-    for (size_t i = 0; i < length; i++) {
-        uint8_t byte = (uint8_t)text[i];
-        bool two_bytes = byte == 0xC2 && (uint8_t)text[i + 1] < 0xA0;
-        bool control = two_bytes || byte == 0x7F || (byte < ' ' && byte != '\n' && byte != '\t');
-        if (!terminal || !control) putchar(byte);
-        else if (byte != '\r') fputs("\xEF\xBF\xBD", stdout), i += two_bytes;
-    }
-    fflush(stdout);
+static bool ends_line(const bytes *text) { return text->length && text->data[text->length - 1] == '\n'; }
+
+/* Reasoning goes to standard error, so that a pipe gets the answer alone. */
+static void show(const outcome *out) {
+    const weft_update *u = &out->last;
+    bool answer_begins = out->text->length == u->text_length && (u->text_length || u->finish != WEFT_RUNNING);
+    print_model_text(stderr, u->reasoning, u->reasoning_length, true);
+    if (answer_begins && out->reasoning.length) fputs(ends_line(&out->reasoning) ? "\n" : "\n\n", stderr);
+    print_model_text(stdout, u->text, u->text_length, false);
 }
 
 static bool follow(weft_request *request, bool stream, double since, outcome *out, weft_error *err) {
@@ -57,12 +55,13 @@ static bool follow(weft_request *request, bool stream, double since, outcome *ou
             show_progress(NULL, "reading the prompt", u->prompt_done, out->prompt_tokens);
             if (u->prompt_done == out->prompt_tokens) out->first_token_seconds = clock_seconds() - since;
         }
-        if (stream) print_text(u->text, u->text_length);
         bytes_append(out->text, u->text, u->text_length);
+        bytes_append(&out->reasoning, u->reasoning, u->reasoning_length);
+        if (stream) show(out);
         token_list_append(&out->tokens, u->tokens, u->n_tokens);
     } while (u->finish == WEFT_RUNNING);
     clear_progress();
-    return !(out->text->failed || out->tokens.failed) || FAIL_MEMORY(err);
+    return !(out->text->failed || out->reasoning.failed || out->tokens.failed) || FAIL_MEMORY(err);
 }
 
 static double rate(double amount, double over) { return over > 0 ? amount / over : 0; }
@@ -82,6 +81,8 @@ static bool report(const outcome *out, bool as_json, weft_error *err) {
     bytes r = {0};
     report_key(&r, "text");
     json_write_string(&r, bytes_text(out->text), out->text->length);
+    report_key(&r, "reasoning");
+    json_write_string(&r, bytes_text(&out->reasoning), out->reasoning.length);
     report_key(&r, "tokens");
     append_ids(&r, &out->tokens);
     report_text(&r, "finish", finishes[u->finish]);
@@ -105,9 +106,10 @@ bool reply_to(weft_model *model, const int32_t *prompt, size_t count, const argu
     bool as_json = a->text[OPTION_JSON];
     weft_request *request = weft_submit(model, prompt, count, &options, err);
     bool ok = request && follow(request, !as_json, since, &out, err);
-    if (request && !as_json && (!text->length || text->data[text->length - 1] != '\n')) print_text("\n", 1);
+    if (request && !as_json && !ends_line(text)) print_model_text(stdout, "\n", 1, false);
     ok = ok && report(&out, as_json, err);
     weft_request_free(request);
+    bytes_free(&out.reasoning);
     token_list_free(&out.tokens);
     return ok;
 }

@@ -43,6 +43,7 @@ static bool answer(weft_model *model, const arguments *a, const bytes *prompt, d
     bytes reply = {0};
     weft_chat *chat = weft_chat_new(err);
     bool ok = chat && (!system || weft_chat_add(chat, "system", system, strlen(system), err));
+    if (ok && (a->text[OPTION_THINK] || a->text[OPTION_NO_THINK])) weft_chat_set_thinking(chat, a->text[OPTION_THINK]);
     if (ok && !prompt) ok = converse(model, chat, a, err);
     else if (ok && a->text[OPTION_RAW]) ok = complete_raw(model, a, prompt, since, &reply, err);
     else if (ok)
@@ -54,9 +55,13 @@ static bool answer(weft_model *model, const arguments *a, const bytes *prompt, d
 }
 
 static bool run(const arguments *a, weft_error *err) {
+    if (a->n_operands == 0) return suggest_models(), true;
     bool interactive = a->n_operands == 1 && isatty(STDIN_FILENO);
-    if (a->text[OPTION_RAW] && a->text[OPTION_SYSTEM])
-        return FAIL(err, WEFT_ERR_ARGUMENT, "--system needs the chat template, which --raw leaves out");
+    if (a->text[OPTION_THINK] && a->text[OPTION_NO_THINK])
+        return FAIL(err, WEFT_ERR_ARGUMENT, "choose --think or --no-think");
+    if (a->text[OPTION_RAW] && (a->text[OPTION_SYSTEM] || a->text[OPTION_THINK] || a->text[OPTION_NO_THINK]))
+        return FAIL(err, WEFT_ERR_ARGUMENT,
+                    "--system, --think and --no-think need the chat template, which --raw leaves out");
     if (a->text[OPTION_RAW] && interactive) return FAIL(err, WEFT_ERR_ARGUMENT, "--raw needs a prompt");
     bytes prompt = {0};
     bool ok = interactive || read_prompt(a, &prompt, err);
@@ -72,8 +77,9 @@ static bool run(const arguments *a, weft_error *err) {
 const command run_command = {"run",
                              "MODEL [PROMPT]",
                              "Answer a prompt, or chat.\n"
-                             "PROMPT may come on standard input; with neither, an interactive chat begins.",
-                             1,
+                             "PROMPT may come on standard input; with neither, an interactive chat begins.\n"
+                             "With no MODEL, it suggests some that fit this machine.",
+                             0,
                              2,
                              OPTION_RANGE(OPTION_QUANT, OPTION_RAW) | OPTION_BIT(OPTION_JSON),
                              run};

@@ -46,9 +46,27 @@ void clear_progress(void) {
     bar.step[0] = 0;
 }
 
-void remark(const char *format, ...) {
+static bool can_dim(void) {
     const char *plain = getenv("NO_COLOR");
-    bool dim = on_terminal() && !(plain && *plain);
+    return on_terminal() && !(plain && *plain);
+}
+
+void print_model_text(FILE *to, const char *text, size_t length, bool dimmed) {
+    bool terminal = isatty(fileno(to)), dim = dimmed && length && can_dim();
+    if (dim) fputs("\033[2m", to);
+    for (size_t i = 0; i < length; i++) {
+        uint8_t byte = (uint8_t)text[i];
+        bool two_bytes = byte == 0xC2 && (uint8_t)text[i + 1] < 0xA0;
+        bool control = two_bytes || byte == 0x7F || (byte < ' ' && byte != '\n' && byte != '\t');
+        if (!terminal || !control) putc(byte, to);
+        else if (byte != '\r') fputs("\xEF\xBF\xBD", to), i += two_bytes;
+    }
+    if (dim) fputs("\033[0m", to);
+    fflush(to);
+}
+
+void remark(const char *format, ...) {
+    bool dim = can_dim();
     clear_progress();
     if (dim) fputs("\033[2m", stderr);
     va_list args;

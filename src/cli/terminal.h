@@ -4,12 +4,17 @@
 #include "base/bytes.h"
 #include "base/error.h"
 
+#include <stdio.h>
+
 /* A weft_progress_fn: a bar on a terminal, and a line now and then elsewhere. Asks to stop after Ctrl-C. */
 bool show_progress(void *user, const char *text, uint64_t done, uint64_t total);
 void clear_progress(void);
 
 /* One line of figures or advice, dimmed on a terminal. */
 void remark(const char *format, ...) __attribute__((format(printf, 1, 2)));
+
+/* Prints a model's text, which is valid UTF-8, and flushes. A terminal gets no control characters to obey. */
+void print_model_text(FILE *to, const char *text, size_t length, bool dimmed);
 
 /* The first Ctrl-C or SIGTERM only sets a flag, so that work can stop cleanly. A second one ends the program. */
 void catch_interrupts(void);

@@ -17,6 +17,7 @@ struct job {
     sequence sequence;
     token_list tokens; /* the prompt, then the reply */
     size_t n_prompt, n_delivered;
+    int snapshot_at; /* 0 if the sequence can rewind and needs none */
     weft_update totals;
     weft_error error;
 };
@@ -45,7 +46,8 @@ typedef struct {
 
 static void retire(engine *e, job *j, weft_finish finish) {
     j->totals.finish = finish;
-    prefix_cache_put(&e->cache, &j->sequence, j->tokens.ids);
+    prefix_cache_keep(&e->cache, LATEST, &j->sequence, j->tokens.ids);
+    sequence_clear(&j->sequence);
     job **link = &e->oldest;
     while (*link != j) link = &(*link)->younger;
     *link = j->younger;
@@ -61,8 +63,8 @@ static bool retire_cancelled(engine *e) {
 /* Finds pages for the job, at the cost of the cache and then of the youngest jobs. Those compute their tokens again
  * later, which gives the same bits. The oldest job always fits. */
 static bool make_room(engine *e, job *j, int n_slots) {
-    while (sequence_pages_wanted(&j->sequence, n_slots) > e->model->pages.n_free) {
-        if (prefix_cache_clear(&e->cache)) continue;
+    while (!sequence_fits(&j->sequence, n_slots)) {
+        if (prefix_cache_evict(&e->cache)) continue;
         job *victim = NULL;
         for (job *other = j->younger; other; other = other->younger)
             if (other->sequence.n_pages) victim = other;
@@ -82,6 +84,7 @@ static void plan_pass(engine *e, plan *p) {
             if (!j->totals.prompt_done) j->totals.prompt_cached = (size_t)s->length;
         }
         int n = count - s->length == 1 ? 1 : MIN(count - s->length, prefill_left);
+        if (s->length < j->snapshot_at) n = MIN(n, j->snapshot_at - s->length);
         if (n == 0) continue;
         if (!make_room(e, j, count)) {
             if (j->error.code) j->cancelled = true;
@@ -114,6 +117,7 @@ static void harvest(engine *e, const plan *p, double start) {
         job *j = p->jobs[i];
         weft_update *totals = &j->totals;
         bool decoding = totals->prompt_done == j->n_prompt, has_logits = (size_t)j->sequence.length == j->tokens.count;
+        if (j->sequence.length == j->snapshot_at) prefix_cache_keep(&e->cache, SNAPSHOT, &j->sequence, j->tokens.ids);
         weft_finish finish = has_logits ? take_token(e, j, logits) : WEFT_RUNNING;
         if (has_logits) logits += e->model->shape.vocabulary;
         totals->prompt_done = MAX(totals->prompt_done, MIN((size_t)j->sequence.length, j->n_prompt));
@@ -121,7 +125,7 @@ static void harvest(engine *e, const plan *p, double start) {
         if (decoding) {
             totals->decoded += has_logits;
             totals->decode_passes++;
-            totals->decode_bytes += e->model->pass_bytes + model_cache_bytes(e->model, j->sequence.length);
+            totals->decode_bytes += model_token_bytes(e->model, j->sequence.length);
         }
         if (finish != WEFT_RUNNING) retire(e, j, finish);
     }
@@ -201,7 +205,8 @@ job *engine_submit(engine *e, const int32_t *prompt, size_t count, const job_opt
     if (!j || j->tokens.failed) return free(j), NULL_MEMORY(err);
     j->engine = e;
     j->options = *options;
-    j->sequence = sequence_new(&e->model->pages);
+    j->sequence = sequence_new(&e->model->pools);
+    j->snapshot_at = sequence_can_rewind(&j->sequence) ? 0 : (int)MIN(options->snapshot_at, count);
     j->n_prompt = j->n_delivered = count;
     pthread_mutex_lock(&e->lock);
     job **link = &e->oldest;
@@ -214,7 +219,7 @@ job *engine_submit(engine *e, const int32_t *prompt, size_t count, const job_opt
 engine *engine_new(model *m, int n_tokens, const token_list *end_tokens, weft_error *err) {
     engine *e = calloc(1, sizeof *e);
     if (!e) return NULL_MEMORY(err);
-    *e = (engine){.model = m, .end_tokens = end_tokens, .cache.sequence = sequence_new(&m->pages)};
+    *e = (engine){.model = m, .end_tokens = end_tokens, .cache = prefix_cache_new(&m->pools)};
     pthread_mutex_init(&e->lock, NULL);
     pthread_cond_init(&e->stepped, NULL);
     e->logits = malloc(MAX_ACTIVE_JOBS * (size_t)m->shape.vocabulary * sizeof *e->logits);
@@ -225,7 +230,7 @@ engine *engine_new(model *m, int n_tokens, const token_list *end_tokens, weft_er
 
 void engine_free(engine *e) {
     if (!e) return;
-    prefix_cache_clear(&e->cache);
+    while (prefix_cache_evict(&e->cache)) continue;
     sampler_free(&e->sampler);
     pthread_mutex_destroy(&e->lock);
     pthread_cond_destroy(&e->stepped);

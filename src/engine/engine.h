@@ -19,6 +19,7 @@ typedef struct constraint {
 typedef struct {
     sampling sampling;
     int max_tokens;         /* 0: no limit */
+    size_t snapshot_at;     /* so much of the prompt is likely to begin the next one; 0 if unknown */
     constraint *constraint; /* borrowed until the job is freed; may be NULL */
 } job_options;
 

@@ -1,24 +1,34 @@
 #include "engine/prefix_cache.h"
 
-bool prefix_cache_clear(prefix_cache *cache) {
-    bool held = cache->sequence.length > 0;
-    token_list_free(&cache->tokens);
-    sequence_clear(&cache->sequence);
+prefix_cache prefix_cache_new(sequence_pools *pools) {
+    return (prefix_cache){.sequences = {sequence_new(pools), sequence_new(pools)}};
+}
+
+static bool drop(prefix_cache *cache, cache_entry entry) {
+    bool held = cache->sequences[entry].length > 0;
+    token_list_free(&cache->tokens[entry]);
+    sequence_clear(&cache->sequences[entry]);
     return held;
 }
 
-void prefix_cache_put(prefix_cache *cache, sequence *s, const int32_t *tokens) {
-    if (s->length > 0) {
-        prefix_cache_clear(cache);
-        token_list_append(&cache->tokens, tokens, (size_t)s->length);
-        if (!sequence_fork(&cache->sequence, s, s->length, NULL)) prefix_cache_clear(cache);
-    }
-    sequence_clear(s);
+bool prefix_cache_evict(prefix_cache *cache) { return drop(cache, LATEST) || drop(cache, SNAPSHOT); }
+
+/* Here and below, a failure costs only the reuse. */
+void prefix_cache_keep(prefix_cache *cache, cache_entry entry, const sequence *s, const int32_t *tokens) {
+    if (!s->length) return;
+    drop(cache, entry);
+    token_list_append(&cache->tokens[entry], tokens, (size_t)s->length);
+    if (!sequence_fork(&cache->sequences[entry], s, s->length, NULL)) drop(cache, entry);
 }
 
 void prefix_cache_take(prefix_cache *cache, sequence *s, const int32_t *tokens, int count) {
-    int common = 0;
-    while (common < MIN(count, (int)cache->tokens.count) && tokens[common] == cache->tokens.ids[common]) common++;
-    sequence_fork(s, &cache->sequence, common, NULL); /* a failure costs only the reuse */
-    prefix_cache_clear(cache);
+    for (cache_entry entry = 0; entry < N_CACHE_ENTRIES; entry++) {
+        const token_list *known = &cache->tokens[entry];
+        int common = 0;
+        while (common < MIN(count, (int)known->count) && tokens[common] == known->ids[common]) common++;
+        bool whole = common == cache->sequences[entry].length;
+        if (common > s->length && (whole || sequence_can_rewind(s)))
+            sequence_fork(s, &cache->sequences[entry], common, NULL);
+        if (entry == LATEST || !whole) drop(cache, entry);
+    }
 }

@@ -1,19 +1,25 @@
-/* Keeps the last finished sequence, so that a prompt which continues it pays only for what is new. */
+/* Keeps the state of the last conversation, so that a prompt which continues it pays only for what is new. */
 #pragma once
 
 #include "base/bytes.h"
 #include "state/sequence.h"
 
+/* Templates that drop a reply's reasoning make the next prompt part from the latest state, and recurrent state cannot
+ * rewind. A snapshot from before the reply serves then. */
+typedef enum { LATEST, SNAPSHOT, N_CACHE_ENTRIES } cache_entry;
+
 typedef struct {
-    token_list tokens;
-    sequence sequence;
+    token_list tokens[N_CACHE_ENTRIES];
+    sequence sequences[N_CACHE_ENTRIES];
 } prefix_cache;
 
-/* Takes over the sequence, whose committed tokens are the first of `tokens`, and leaves it empty. */
-void prefix_cache_put(prefix_cache *cache, sequence *s, const int32_t *tokens);
+prefix_cache prefix_cache_new(sequence_pools *pools);
 
-/* Moves the longest known start of tokens[0..count) into the empty sequence `s`. */
+/* Keeps a fork of the sequence, whose committed tokens are the first of `tokens`. */
+void prefix_cache_keep(prefix_cache *cache, cache_entry entry, const sequence *s, const int32_t *tokens);
+
+/* Gives the empty sequence `s` the longest known start of tokens[0..count), and lets go of what that makes useless. */
 void prefix_cache_take(prefix_cache *cache, sequence *s, const int32_t *tokens, int count);
 
-/* Returns false if it was empty. */
-bool prefix_cache_clear(prefix_cache *cache);
+/* Drops one entry. Returns false if there was none. */
+bool prefix_cache_evict(prefix_cache *cache);

@@ -26,7 +26,7 @@ static int by_name(const void *a, const void *b) {
     return strcmp(((const tensor *)a)->name, ((const tensor *)b)->name);
 }
 
-static bool sort_tensors(checkpoint *c, weft_error *err) {
+bool checkpoint_sort(checkpoint *c, weft_error *err) {
     if (!c->n_tensors) return FAIL(err, WEFT_ERR_FORMAT, "%s holds no tensors", c->name);
     qsort(c->tensors, c->n_tensors, sizeof *c->tensors, by_name);
     for (size_t i = 1; i < c->n_tensors; i++)
@@ -46,7 +46,7 @@ static bool read_files(checkpoint *c, weft_error *err) {
         return FAIL(err, WEFT_ERR_NOT_FOUND, "%s has no config.json; name the folder that holds the model's files",
                     c->name);
     c->config = json_read_file(&c->memory, config.text, err);
-    return c->config && safetensors_read_folder(c, err) && sort_tensors(c, err);
+    return c->config && safetensors_read_folder(c, err) && checkpoint_sort(c, err);
 }
 
 checkpoint *checkpoint_open(const char *name, weft_error *err) {

@@ -17,6 +17,7 @@ typedef struct {
 
 typedef struct {
     const char *name; /* the path that was opened */
+    bool gguf;        /* then `name` is a file, and some values differ from those of safetensors (docs/gguf.md) */
     const json *config;
     const json *metadata; /* of the first weight file; may be NULL */
     tensor *tensors;      /* sorted by name; none when a config file was opened on its own */
@@ -26,7 +27,8 @@ typedef struct {
     arena memory;
 } checkpoint;
 
-/* Opens a folder that holds config.json and safetensors, or a config file alone. */
+/* Opens a folder that holds config.json and safetensors, a GGUF file (any part of a split one), or a config file
+ * alone. */
 checkpoint *checkpoint_open(const char *name, weft_error *err);
 void checkpoint_close(checkpoint *c);
 
@@ -36,3 +38,5 @@ const tensor *checkpoint_find(const checkpoint *c, const char *name);
 bool checkpoint_map(checkpoint *c, const char *name, mapping *out, weft_error *err);
 /* For the readers: room for `count` more tensors, zeroed and already counted. NULL when memory runs out. */
 tensor *checkpoint_add(checkpoint *c, size_t count);
+/* For the readers: readies the tensors for checkpoint_find. Fails if there are none, or two of one name. */
+bool checkpoint_sort(checkpoint *c, weft_error *err);

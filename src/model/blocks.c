@@ -1,9 +1,7 @@
 #include "model/loader.h"
 
 activations projection_prepare(model *m, const projection *p, buffer *in, buffer *chosen_rows, int n_rows) {
-    activations out = {.n_rows = n_rows, .cols = p->matrices[0].cols, .floats = p->norm ? m->scratch.normed : in};
-    for (int i = 0; i < p->n_matrices; i++)
-        if (!weight_is_float(p->matrices[i].type)) out.rounded = m->scratch.rounded;
+    activations out = {n_rows, p->cols, p->norm ? m->scratch.normed : in, p->rounded ? m->scratch.rounded : NULL};
     m->backend->prepare(m->backend, &(op_prepare){.in = in,
                                                   .chosen_rows = chosen_rows,
                                                   .norm = p->norm,
@@ -14,16 +12,15 @@ activations projection_prepare(model *m, const projection *p, buffer *in, buffer
     return out;
 }
 
-/* products[i] = matrices[i] * norm(residual) */
-static void project_in(model *m, const batch *b, const projection *p) {
+activations project_in(model *m, const batch *b, const projection *p) {
     op_multiply op = {.in = projection_prepare(m, p, m->scratch.residual, NULL, b->n_rows),
                       .n_matrices = p->n_matrices};
     for (int i = 0; i < p->n_matrices; i++) op.matrices[i] = p->matrices[i], op.out[i] = m->scratch.products[i];
     m->backend->multiply(m->backend, &op);
+    return op.in;
 }
 
-/* residual += matrix * mixed */
-static void project_out(model *m, const batch *b, const projection *p) {
+void project_out(model *m, const batch *b, const projection *p) {
     m->backend->multiply(m->backend, &(op_multiply){.in = projection_prepare(m, p, m->scratch.mixed, NULL, b->n_rows),
                                                     .n_matrices = 1,
                                                     .add = true,
@@ -34,21 +31,22 @@ static void project_out(model *m, const batch *b, const projection *p) {
 void attention_load(loader *l, attention_weights *w) {
     const model_shape *s = &l->model->shape;
     int queries = s->n_heads * s->head_dim, keys = s->n_kv_heads * s->head_dim;
-    w->qkv.norm = load_vector(l, "input_layernorm.weight", s->hidden);
-    load_matrix(l, &w->qkv, "self_attn.q_proj", queries, s->hidden, s->attention_bias);
-    load_matrix(l, &w->qkv, "self_attn.k_proj", keys, s->hidden, s->attention_bias);
-    load_matrix(l, &w->qkv, "self_attn.v_proj", keys, s->hidden, s->attention_bias);
-    load_matrix(l, &w->output, "self_attn.o_proj", s->hidden, queries, s->attention_bias);
+    w->qkv.norm = load_norm(l, "input_layernorm.weight", s->hidden);
+    load_matrix(l, &w->qkv, "self_attn.q_proj", s->attention_gate ? 2 * queries : queries, s->hidden,
+                s->attention_bias ? WITH_BIAS : 0);
+    load_matrix(l, &w->qkv, "self_attn.k_proj", keys, s->hidden, s->attention_bias ? WITH_BIAS : 0);
+    load_matrix(l, &w->qkv, "self_attn.v_proj", keys, s->hidden, s->attention_bias ? WITH_BIAS : 0);
+    load_matrix(l, &w->output, "self_attn.o_proj", s->hidden, queries, s->attention_bias ? WITH_BIAS : 0);
     if (s->head_norms) {
-        w->q_norm = load_vector(l, "self_attn.q_norm.weight", s->head_dim);
-        w->k_norm = load_vector(l, "self_attn.k_norm.weight", s->head_dim);
+        w->q_norm = load_norm(l, "self_attn.q_norm.weight", s->head_dim);
+        w->k_norm = load_norm(l, "self_attn.k_norm.weight", s->head_dim);
     }
     w->page_offset = l->page_bytes;
     l->page_bytes += kv_layer_page_bytes(s->n_kv_heads, s->head_dim);
 }
 
-kv_layer attention_cache(const model *m, const attention_weights *w) {
-    return (kv_layer){buffer_at(m->pages.memory, w->page_offset), m->pages.page_bytes, m->shape.n_kv_heads,
+static kv_layer attention_cache(const model *m, const attention_weights *w) {
+    return (kv_layer){buffer_at(m->pools.pages.memory, w->page_offset), m->pools.pages.page_bytes, m->shape.n_kv_heads,
                       m->shape.head_dim};
 }
 
@@ -66,16 +64,22 @@ void attention_run(model *m, const batch *b, const attention_weights *w) {
                                                 .epsilon = m->shape.epsilon,
                                                 .angles = s->angles,
                                                 .n_pairs = m->shape.n_pairs,
+                                                .adjacent_pairs = m->shape.adjacent_pairs,
+                                                .gated = m->shape.attention_gate,
                                                 .out = s->mixed});
     project_out(m, b, &w->output);
 }
 
+void attention_commit(model *m, const attention_weights *w, buffer *moves) {
+    m->backend->move_slots(m->backend, &(op_move_slots){attention_cache(m, w), moves});
+}
+
 void mlp_load(loader *l, mlp_weights *w) {
     const model_shape *s = &l->model->shape;
-    w->gate_up.norm = load_vector(l, "post_attention_layernorm.weight", s->hidden);
-    load_matrix(l, &w->gate_up, "mlp.gate_proj", s->mlp_width, s->hidden, s->mlp_bias);
-    load_matrix(l, &w->gate_up, "mlp.up_proj", s->mlp_width, s->hidden, s->mlp_bias);
-    load_matrix(l, &w->down, "mlp.down_proj", s->hidden, s->mlp_width, s->mlp_bias);
+    w->gate_up.norm = load_norm(l, "post_attention_layernorm.weight", s->hidden);
+    load_matrix(l, &w->gate_up, "mlp.gate_proj", s->mlp_width, s->hidden, s->mlp_bias ? WITH_BIAS : 0);
+    load_matrix(l, &w->gate_up, "mlp.up_proj", s->mlp_width, s->hidden, s->mlp_bias ? WITH_BIAS : 0);
+    load_matrix(l, &w->down, "mlp.down_proj", s->hidden, s->mlp_width, s->mlp_bias ? WITH_BIAS : 0);
 }
 
 void mlp_run(model *m, const batch *b, const mlp_weights *w) {

@@ -9,9 +9,9 @@ typedef struct loader loader;
 /* Matrices that read the same input, and so share its norm, its channel scales and its rounding. */
 typedef struct {
     const char *name; /* of the first matrix */
-    int layer;        /* -1 for the embedding, n_layers for the head */
     buffer *norm, *channel_scales;
-    int n_matrices;
+    int cols, n_matrices;
+    bool rounded; /* some matrix that reads this input has an integer type */
     matrix matrices[MAX_PRODUCTS];
     matrix remainder; /* of the head in q4: what the first rounding left */
     buffer *squares;  /* if set, passes add their inputs' squares to it */
@@ -28,26 +28,61 @@ typedef struct {
 } mlp_weights;
 
 typedef struct {
+    projection inputs, output;
+    delta_layer layer;
+    buffer *norm;
+    uint64_t state_offset;
+} delta_weights;
+
+typedef struct {
+    matrix gate, up;
+    projection down;
+} expert_weights;
+
+typedef struct {
+    projection router; /* the experts read the same input */
+    expert_weights *experts;
+    buffer *table; /* the same, for the backend */
+} moe_weights;
+
+/* Of each pair, a layer uses one. */
+typedef struct {
+    bool recurrent, sparse;
     attention_weights attention;
+    delta_weights delta;
     mlp_weights mlp;
+    moe_weights moe;
 } layer;
 
 /* A pass's working memory, for MAX_PASS_ROWS rows. */
 typedef struct {
     batch batch;
-    buffer *outputs, *moves;
+    buffer *outputs, *commit;
     buffer *residual, *normed, *rounded, *angles;
     buffer *products[MAX_PRODUCTS], *mixed; /* a block's first products, and the input of its last */
-    buffer *logits;
+    buffer *expert_work, *logits;
 } scratch;
 
 /* Enqueues the norm, scales and rounding of `in` for this projection. `chosen_rows` may be NULL. */
 activations projection_prepare(model *m, const projection *p, buffer *in, buffer *chosen_rows, int n_rows);
 
-kv_layer attention_cache(const model *m, const attention_weights *w);
+/* products[i] = matrices[i] * norm(residual) */
+activations project_in(model *m, const batch *b, const projection *p);
+/* residual += matrix * mixed */
+void project_out(model *m, const batch *b, const projection *p);
 
 void attention_load(loader *l, attention_weights *w);
 void attention_run(model *m, const batch *b, const attention_weights *w);
+void attention_commit(model *m, const attention_weights *w, buffer *moves);
+
+void delta_load(loader *l, delta_weights *w);
+void delta_run(model *m, const batch *b, const delta_weights *w);
+void delta_commit(model *m, const delta_weights *w, buffer *accepted);
 
 void mlp_load(loader *l, mlp_weights *w);
 void mlp_run(model *m, const batch *b, const mlp_weights *w);
+
+void moe_load(loader *l, moe_weights *w);
+/* Once the experts' matrices have their places. */
+void moe_write_table(loader *l, moe_weights *w);
+void moe_run(model *m, const batch *b, const moe_weights *w);

@@ -2,7 +2,7 @@
 
 #include <string.h>
 
-static const family *const families[] = {&llama_family, &qwen3_family};
+static const family *const families[] = {&llama_family, &qwen3_family, &qwen35_family};
 
 static bool find_family(const json *config, const family **found, weft_error *err) {
     const char *type = json_string(json_get(config, "model_type"), NULL);
@@ -21,14 +21,32 @@ static bool find_family(const json *config, const family **found, weft_error *er
     return *found;
 }
 
-bool family_read(const json *config, const char *name, const family **found, model_shape *shape, weft_error *err) {
+const json *text_config(const json *config) {
+    const json *nested = json_get(config, "text_config");
+    return json_is(nested, JSON_OBJECT) ? nested : config;
+}
+
+static bool check_quantization(const json *quantization, const char *name, weft_error *err) {
+    const char *method = json_string(json_get(quantization, "quant_method"), "another tool");
+    const json *block = json_get(quantization, "weight_block_size");
+    bool fp8 = !strcmp(method, "fp8");
+    if (!json_present(quantization) ||
+        (fp8 && json_number(json_at(block, 0), 0) == FP8_BLOCK && json_number(json_at(block, 1), 0) == FP8_BLOCK))
+        return true;
+    return FAIL(err, WEFT_ERR_UNSUPPORTED,
+                "%s is quantised with %s%s, which weft cannot read; use the 16-bit model or a GGUF", name, method,
+                fp8 ? " in other blocks than 128 by 128" : "");
+}
+
+bool family_read(const checkpoint *source, const family **found, model_shape *shape, weft_error *err) {
+    const json *config = source->config;
+    const char *name = source->name;
     if (!find_family(config, found, err)) return FAIL_IN(err, "%s", name);
-    const json *quantization = json_get(config, "quantization_config");
-    if (json_present(quantization))
-        return FAIL(err, WEFT_ERR_UNSUPPORTED, "%s is quantised with %s, which weft cannot read; use the 16-bit model",
-                    name, json_string(json_get(quantization, "quant_method"), "another tool"));
-    config_reader reader = {.object = config, .err = err};
+    if (!check_quantization(json_get(config, "quantization_config"), name, err)) return false;
+    config_reader reader = {.object = text_config(config), .err = err, .gguf = source->gguf};
     *shape = (model_shape){0};
     (*found)->read_shape(&reader, shape);
+    reader.object = config;
+    shape->tied = config_flag(&reader, "tie_word_embeddings", shape->tied);
     return !reader.failed || FAIL_IN(err, "%s: in the config", name);
 }

@@ -11,7 +11,10 @@ typedef struct family {
     void (*run_layer)(model *m, const batch *b, const layer *weights);
 } family;
 
-extern const family llama_family, qwen3_family;
+extern const family llama_family, qwen3_family, qwen35_family;
 
-/* Finds a config's family and reads its shape. `name` is for messages. */
-bool family_read(const json *config, const char *name, const family **found, model_shape *shape, weft_error *err);
+/* The part of a config that describes the text model. */
+const json *text_config(const json *config);
+
+/* Finds the family and reads the shape, from the config alone. */
+bool family_read(const checkpoint *source, const family **found, model_shape *shape, weft_error *err);

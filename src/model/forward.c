@@ -27,15 +27,21 @@ static batch describe(model *m, const pass *p) {
     int32_t n_pages = 0, n_guesses = 0;
     for (; b.n_trees < p->n_trees; b.n_trees++) {
         const token_tree *t = &p->trees[b.n_trees];
-        const sequence *s = t->sequence;
+        sequence *s = t->sequence;
         int n_rows = t->n_sure + t->n_guesses;
         assert(n_rows > 0 && b.n_rows + n_rows <= MAX_PASS_ROWS);
+        /* Recurrent layers keep the guesses of one pass only, by their place in it. */
+        assert(t->n_sure || !s->n_guesses || sequence_can_rewind(s) ||
+               (s->guess_pass == m->n_passes && !s->first_guess && p->n_trees == 1));
         sequence_add_tree(t, b.n_trees, rows + b.n_rows);
-        trees[b.n_trees] = (batch_tree){b.n_rows, n_rows, s->length, s->n_guesses, n_pages, n_guesses};
+        trees[b.n_trees] =
+            (batch_tree){b.n_rows, n_rows, s->length, s->n_guesses, n_pages, n_guesses, t->n_sure, s->state};
+        s->guess_pass = m->n_passes + 1, s->first_guess = n_guesses;
         device->write(device, buffer_at(b.pages, 4 * (uint64_t)n_pages), s->pages, 4 * (uint64_t)s->n_pages);
         device->write(device, buffer_at(b.parents, 4 * (uint64_t)n_guesses), s->parents, 4 * (uint64_t)s->n_guesses);
         b.n_rows += n_rows, n_pages += s->n_pages, n_guesses += s->n_guesses;
     }
+    m->n_passes++;
     device->write(device, b.rows, rows, (uint64_t)b.n_rows * sizeof *rows);
     device->write(device, b.trees, trees, (uint64_t)b.n_trees * sizeof *trees);
     device->write(device, m->scratch.outputs, p->outputs, (uint64_t)p->n_outputs * sizeof *p->outputs);
@@ -77,10 +83,12 @@ bool model_read_logits(model *m, float *out, int count, weft_error *err) {
 
 void model_commit(model *m, sequence *s, int guess) {
     if (!s->n_guesses) return;
-    int32_t moves[1 + 2 * MAX_GUESSES];
-    sequence_commit(s, guess, moves);
-    m->backend->write(m->backend, m->scratch.moves, moves, (uint64_t)(1 + 2 * moves[0]) * sizeof *moves);
-    for (int i = 0; i < m->shape.n_layers; i++)
-        m->backend->move_slots(m->backend,
-                               &(op_move_slots){attention_cache(m, &m->layers[i].attention), m->scratch.moves});
+    assert(sequence_can_rewind(s) || guess < 0 || s->guess_pass == m->n_passes);
+    commit_plan plan = {0};
+    sequence_commit(s, guess, &plan);
+    m->backend->write(m->backend, m->scratch.commit, &plan, sizeof plan);
+    for (const layer *l = m->layers; l < m->layers + m->shape.n_layers; l++) {
+        if (l->recurrent) delta_commit(m, &l->delta, buffer_at(m->scratch.commit, offsetof(commit_plan, path)));
+        else attention_commit(m, &l->attention, buffer_at(m->scratch.commit, offsetof(commit_plan, moves)));
+    }
 }

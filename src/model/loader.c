@@ -1,29 +1,44 @@
 #include "model/loader.h"
 
 #include "base/half.h"
+#include "base/system.h"
 
 #include <inttypes.h>
 #include <stdlib.h>
 
 #define LOAD_FAIL CONFIG_FAIL
 
-static void fail_memory(loader *l) { l->failed = l->failed || !FAIL_MEMORY(l->err); }
+void load_fail_memory(loader *l) { l->failed = l->failed || !FAIL_MEMORY(l->err); }
 
 static void remember(loader *l, bytes *list, const void *item, size_t size) {
     bytes_append(list, item, size);
-    if (list->failed) fail_memory(l);
+    if (list->failed) load_fail_memory(l);
 }
 
 buffer *load_allocate(loader *l, uint64_t size) {
     buffer *b = l->failed ? NULL : l->model->backend->allocate(l->model->backend, size);
-    if (!b) fail_memory(l);
+    if (!b) load_fail_memory(l);
     return b;
 }
 
+buffer *load_values(loader *l, const void *data, uint64_t size) {
+    if (!data) load_fail_memory(l);
+    buffer *b = load_allocate(l, size);
+    if (!b) return NULL;
+    l->model->backend->write(l->model->backend, b, data, size);
+    l->model->weight_bytes += size;
+    return b;
+}
+
+static const tensor *find(const loader *l, const char *name, const char *suffix) {
+    return checkpoint_find(l->model->source, path_format("%s%s%s", l->prefix, name, suffix).text);
+}
+
+bool has_tensor(const loader *l, const char *name) { return find(l, name, ""); }
+
 static const tensor *take(loader *l, const char *name, const char *suffix) {
-    const checkpoint *source = l->model->source;
-    const tensor *t = checkpoint_find(source, path_format("%s%s", name, suffix).text);
-    if (t) l->used[t - source->tensors] = true;
+    const tensor *t = find(l, name, suffix);
+    if (t) l->used[t - l->model->source->tensors] = true;
     return t;
 }
 
@@ -40,39 +55,61 @@ static void check_shape(loader *l, const tensor *t, const int64_t *shape, int ra
                   shape_text(t->shape, t->rank).text, shape_text(shape, rank).text);
 }
 
-static const tensor *take_floats(loader *l, const char *name, const char *suffix, const int64_t *shape, int rank,
-                                 weight_type *type) {
+/* A tensor of this shape in a type that we can compute with. */
+static const tensor *take_weights(loader *l, const char *name, const char *suffix, const int64_t *shape, int rank,
+                                  weight_type *type) {
     const tensor *t = take(l, name, suffix);
+    bool gguf = l->model->source->gguf;
     if (!t)
-        LOAD_FAIL(l, WEFT_ERR_FORMAT, "the tensor %s%s is missing; the weights do not match the config", name, suffix);
-    else if (!weight_type_named(t->type, type) || !weight_is_float(*type))
-        LOAD_FAIL(l, WEFT_ERR_UNSUPPORTED, "%s has the type %s; weft reads F32, F16 and BF16", t->name, t->type);
+        LOAD_FAIL(l, WEFT_ERR_FORMAT, "the tensor %s%s%s is missing; the weights do not match the config", l->prefix,
+                  name, suffix);
+    else if (!weight_type_named(t->type, type) || !(gguf || weight_is_float(*type)))
+        LOAD_FAIL(l, WEFT_ERR_UNSUPPORTED, "%s has the type %s, which weft cannot compute with; %s", t->name, t->type,
+                  gguf ? "use another file of this model, such as Q4_K_M" : "it reads F32, F16, BF16 and F8_E4M3");
     else check_shape(l, t, shape, rank);
     return l->failed ? NULL : t;
 }
 
-static buffer *load_floats(loader *l, const char *name, const char *suffix, int count) {
-    model *m = l->model;
-    weight_type type = WEIGHT_F32;
-    const tensor *t = m->random ? NULL : take_floats(l, name, suffix, (int64_t[]){count}, 1, &type);
-    size_t size = (size_t)count * sizeof(float);
-    buffer *out = load_allocate(l, size);
-    float *values = l->failed ? NULL : malloc(size);
-    if (!values) return fail_memory(l), NULL;
-    if (t) floats_read(type, t->data, (size_t)count, values), remember(l, &m->vectors, &t, sizeof(const tensor *));
+static void keep(loader *l, const tensor *t) {
+    if (t) remember(l, &l->model->kept, &t, sizeof(const tensor *));
+}
+
+static float *tensor_floats(loader *l, const tensor *t, weight_type type, size_t count, float typical) {
+    if (t && (!weight_is_float(type) || type == WEIGHT_F8))
+        LOAD_FAIL(l, WEFT_ERR_UNSUPPORTED, "%s has the type %s, but must be F32, F16 or BF16", t->name, t->type);
+    float *values = l->failed ? NULL : malloc(MAX(count, 1) * sizeof *values);
+    if (!values) load_fail_memory(l);
+    else if (t) floats_read(type, t->data, count, values);
     else
-        for (int i = 0; i < count; i++) values[i] = 1;
-    m->backend->write(m->backend, out, values, size);
+        for (size_t i = 0; i < count; i++) values[i] = typical;
+    return values;
+}
+
+float *read_floats(loader *l, const char *name, const int64_t *shape, int rank, float typical) {
+    weight_type type = WEIGHT_F32;
+    const tensor *t = l->model->random ? NULL : take_weights(l, name, "", shape, rank, &type);
+    size_t count = 1;
+    for (int i = 0; i < rank; i++) count *= (size_t)shape[i];
+    keep(l, t);
+    return tensor_floats(l, t, type, count, typical);
+}
+
+static buffer *load_with_offset(loader *l, const char *name, int count, float offset) {
+    float *values = read_floats(l, name, (int64_t[]){count}, 1, 1 - offset);
+    for (int i = 0; values && i < count; i++) values[i] += offset;
+    buffer *out = load_values(l, values, sizeof(float) * (size_t)count);
     free(values);
-    m->weight_bytes += size;
-    m->pass_bytes += size;
     return out;
 }
 
-buffer *load_vector(loader *l, const char *name, int count) { return load_floats(l, l->prefix, name, count); }
+buffer *load_vector(loader *l, const char *name, int count) { return load_with_offset(l, name, count, 0); }
+
+buffer *load_norm(loader *l, const char *name, int count) {
+    return load_with_offset(l, name, count, l->model->shape.norms_from_zero ? 1 : 0);
+}
 
 /* The converted form of the matrix, if the source has it. */
-static const tensor *take_rounded(loader *l, const char *name, matrix *out) {
+static const void *take_rounded(loader *l, const char *name, matrix *out) {
     for (weight_type type = WEIGHT_Q4; type <= WEIGHT_Q8; type++) {
         const weight_format *format = &weight_formats[type];
         const tensor *t = take(l, name, path_format(".%s", format->name).text);
@@ -82,55 +119,104 @@ static const tensor *take_rounded(loader *l, const char *name, matrix *out) {
                            (int64_t)format->block_bytes * PANEL_ROWS};
         check_shape(l, t, shape, 3);
         if (strcmp(t->type, "U8") != 0) LOAD_FAIL(l, WEFT_ERR_FORMAT, "%s must have the type U8", t->name);
-        return t;
+        return t->data;
     }
     return NULL;
 }
 
-static const char *add_matrix(loader *l, matrix *out, const char *name, const tensor *t) {
-    stored_matrix stored = {out, arena_copy(&l->model->memory, name, strlen(name)), t ? t->data : NULL};
-    if (!stored.name) fail_memory(l);
-    remember(l, &l->model->matrices, &stored, sizeof stored);
-    l->model->weight_bytes += weight_matrix_bytes(out->type, out->rows, out->cols);
-    return stored.name;
+/* Despite its name, weight_scale_inv multiplies. */
+static void take_block_scales(loader *l, const matrix_source *from, stored_matrix *stored) {
+    if (from->part.tensor || stored->layer < 0 || stored->layer == l->model->shape.n_layers ||
+        from->flags & NEVER_ROUNDED)
+        LOAD_FAIL(l, WEFT_ERR_UNSUPPORTED,
+                  "%s is in FP8, which weft reads only for a layer's large matrices, one to a tensor", stored->name);
+    int64_t shape[] = {CEIL_DIV(from->rows, FP8_BLOCK), CEIL_DIV(from->cols, FP8_BLOCK)};
+    weight_type type = WEIGHT_F32;
+    stored->block_scales = take_weights(l, from->name, ".weight_scale_inv", shape, 2, &type);
+    float *scales = tensor_floats(l, stored->block_scales, type, (size_t)(shape[0] * shape[1]), 1);
+    stored->matrix->block_scales = load_values(l, scales, sizeof(float) * (size_t)(shape[0] * shape[1]));
+    free(scales);
 }
 
-void load_matrix(loader *l, projection *p, const char *short_name, int rows, int cols, bool bias) {
+static void take_original(loader *l, const matrix_source *from, stored_matrix *stored) {
+    const matrix_part *part = &from->part;
+    matrix *out = stored->matrix;
+    const tensor *t =
+        part->tensor ? take_weights(l, part->tensor, "", (int64_t[]){part->count, part->rows, out->cols}, 3, &out->type)
+                     : take_weights(l, from->name, ".weight", (int64_t[]){out->rows, out->cols}, 2, &out->type);
+    if (!t) return;
+    stored->data =
+        t->data + weight_row_bytes(out->type, out->cols) * (uint64_t)(part->index * part->rows + part->first_row);
+    out->by_rows = !weight_is_float(out->type);
+    if (out->by_rows && out->cols % GROUP_COLS)
+        LOAD_FAIL(l, WEFT_ERR_UNSUPPORTED, "%s is %d wide; weft needs a multiple of %d", t->name, out->cols,
+                  GROUP_COLS);
+    if (out->type == WEIGHT_F8) take_block_scales(l, from, stored);
+    if (from->flags & NEVER_ROUNDED) keep(l, t);
+}
+
+static stored_matrix new_matrix(loader *l, const projection *input, matrix *out, const char *name, unsigned flags) {
+    path full = path_format("%s%s", l->prefix, name);
+    stored_matrix stored = {out,  input, arena_copy(&l->model->memory, full.text, strlen(full.text)), l->layer, flags,
+                            NULL, NULL};
+    if (!stored.name) load_fail_memory(l);
+    stored.data = take_rounded(l, name, out);
+    return stored;
+}
+
+static uint64_t add_matrix(loader *l, const stored_matrix *stored) {
+    uint64_t size = weight_matrix_bytes(stored->matrix->type, stored->matrix->rows, stored->matrix->cols);
+    remember(l, &l->model->matrices, stored, sizeof *stored);
+    l->model->weight_bytes += size;
+    return size;
+}
+
+void load_matrix_from(loader *l, projection *input, matrix *out, const matrix_source *from) {
     if (l->failed) return;
     model *m = l->model;
-    path name = path_format("%s%s", l->prefix, short_name);
-    matrix *out = &p->matrices[p->n_matrices++];
-    *out = (matrix){.type = l->random_type, .rows = rows, .cols = cols};
-    const tensor *t = take_rounded(l, name.text, out);
-    if (!t && !m->random) t = take_floats(l, name.text, ".weight", (int64_t[]){rows, cols}, 2, &out->type);
+    *out = (matrix){
+        .type = from->flags & NEVER_ROUNDED ? WEIGHT_BF16 : l->random_type, .rows = from->rows, .cols = from->cols};
+    stored_matrix stored = new_matrix(l, input, out, from->name, from->flags);
+    if (!stored.data && !m->random) take_original(l, from, &stored);
     if (l->failed) return;
-    const char *kept_name = add_matrix(l, out, name.text, t);
-    if (bias) out->bias = load_floats(l, name.text, ".bias", rows);
-    if (l->layer >= 0) m->pass_bytes += weight_matrix_bytes(out->type, rows, cols);
-    if (l->layer >= 0 && l->layer < m->shape.n_layers) l->widest = MAX(l->widest, MAX(rows, cols));
-    if (p->n_matrices > 1) return;
-    p->name = kept_name;
-    p->layer = l->layer;
-    if (!weight_is_float(out->type))
-        p->channel_scales = load_floats(l, name.text, ".channel_scales", ROUND_UP(cols, GROUP_COLS));
-    remember(l, &m->projections, &p, sizeof(projection *));
+    uint64_t size = add_matrix(l, &stored);
+    if (l->layer >= 0 && !(from->flags & NOT_COUNTED)) m->pass_bytes += size;
+    if (l->layer >= 0 && l->layer < m->shape.n_layers) l->widest = MAX(l->widest, MAX(out->rows, out->cols));
+    if (from->flags & WITH_BIAS) out->bias = load_vector(l, path_format("%s.bias", from->name).text, out->rows);
+
+    if (!input->name) {
+        input->name = stored.name, input->cols = out->cols;
+        if (l->observe) input->squares = load_allocate(l, sizeof(float) * (uint64_t)(out->cols + 1));
+    }
+    if (weight_is_float(out->type)) return;
+    if (!input->rounded && !out->by_rows)
+        input->channel_scales = load_vector(l, path_format("%s.channel_scales", input->name + strlen(l->prefix)).text,
+                                            ROUND_UP(out->cols, GROUP_COLS));
+    input->rounded = true;
+}
+
+void load_matrix(loader *l, projection *p, const char *name, int rows, int cols, unsigned flags) {
+    load_matrix_from(l, p, &p->matrices[p->n_matrices++], &(matrix_source){name, rows, cols, flags, {0}});
 }
 
 void load_remainder(loader *l, projection *p) {
     if (l->failed || p->matrices[0].type != WEIGHT_Q4) return;
-    path name = path_format("%s.remainder", p->name);
     p->remainder = p->matrices[0];
-    const tensor *t = take_rounded(l, name.text, &p->remainder);
-    if (!t && !l->model->random) LOAD_FAIL(l, WEFT_ERR_FORMAT, "the tensor %s.q4 is missing", name.text);
-    add_matrix(l, &p->remainder, name.text, t);
+    stored_matrix stored = new_matrix(l, p, &p->remainder, path_format("%s.remainder", p->name).text, SPARSE);
+    if (!stored.data && !l->model->random)
+        LOAD_FAIL(l, WEFT_ERR_FORMAT, "the tensor %s.remainder.q4 is missing", p->name);
+    add_matrix(l, &stored);
 }
+
+static bool begins(const char *text, const char *start) { return !strncmp(text, start, strlen(start)); }
 
 void load_check_leftovers(loader *l) {
     const checkpoint *source = l->model->source;
     for (size_t i = 0; i < source->n_tensors; i++) {
         const char *name = source->tensors[i].name;
         bool derived = strstr(name, "rotary_emb.inv_freq") || (l->model->shape.tied && !strcmp(name, "lm_head.weight"));
-        if (!l->used[i] && !derived)
+        bool other_model = begins(name, "model.visual.") || begins(name, "mtp.");
+        if (!l->used[i] && !derived && !other_model)
             LOAD_FAIL(l, WEFT_ERR_FORMAT, "the tensor %s has no place in the model that the config describes", name);
     }
 }
@@ -164,6 +250,9 @@ void load_place_matrices(loader *l) {
             if (data) make_up(data += -(uintptr_t)data % 64, to, i);
             stored[i].data = data;
         }
-        if (!stored[i].data || !m->backend->place(m->backend, to, stored[i].data)) fail_memory(l);
+        if (!stored[i].data || !m->backend->place(m->backend, to, stored[i].data, !(stored[i].flags & SPARSE)))
+            load_fail_memory(l);
+        else if (!m->random && (const void *)to->data != stored[i].data) /* it was copied */
+            system_forget_mapped(stored[i].data, weight_row_bytes(to->type, to->cols) * (uint64_t)to->rows);
     }
 }

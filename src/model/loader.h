@@ -1,5 +1,5 @@
 /* Finds a model's tensors by name and checks them against the config. The first fault sticks, so that a block's loading
- * code is a plain list.
+ * code is a plain list. Names are relative to the loader's prefix.
  *
  * In a converted model, the matrix NAME.weight is the tensor NAME.q4 or NAME.q8, of bytes [panels][blocks][bytes], with
  * NAME.channel_scales beside the first matrix of a projection and NAME.remainder.q4 beside a q4 head. */
@@ -15,20 +15,54 @@
 struct loader {
     model *model;
     int layer;
-    char prefix[64]; /* of the names that follow */
+    char prefix[64];
     weight_type random_type;
-    uint64_t page_bytes; /* what the layers so far keep in each page */
-    int widest;          /* of the activations inside a layer */
-    bool *used;          /* for each tensor of the source */
+    bool observe;
+    uint64_t page_bytes, state_bytes; /* what the layers so far keep in each page, and for each sequence */
+    int widest;                       /* of the activations inside a layer */
+    bool *used;                       /* for each tensor of the source */
     weft_error *err;
     bool failed;
 };
 
-/* Loads a tensor of `count` floats as f32. */
-buffer *load_vector(loader *l, const char *name, int count);
+void load_fail_memory(loader *l);
+bool has_tensor(const loader *l, const char *name);
 
-/* Adds NAME.weight, and with `bias` NAME.bias, to the projection. Its data is placed once everything is found. */
-void load_matrix(loader *l, projection *p, const char *name, int rows, int cols, bool bias);
+/* NULL once there is a fault. */
+buffer *load_allocate(loader *l, uint64_t size);
+/* A buffer with a copy of `data`. NULL data counts as memory that ran out. */
+buffer *load_values(loader *l, const void *data, uint64_t size);
+
+/* A float tensor as f32, from malloc, or NULL. A model without weights gets the value `typical` throughout. */
+float *read_floats(loader *l, const char *name, const int64_t *shape, int rank, float typical);
+buffer *load_vector(loader *l, const char *name, int count);
+/* The same, with the one added back if the family stores norms without it. */
+buffer *load_norm(loader *l, const char *name, int count);
+
+enum {
+    WITH_BIAS = 1,     /* there is a NAME.bias too */
+    NEVER_ROUNDED = 2, /* small and sensitive: conversion leaves it as it is */
+    SPARSE = 4,        /* a pass may read little or none of it */
+    NOT_COUNTED = 8,   /* in what one token reads */
+};
+
+/* Rows first_row.. of entry `index` of the tensor [count][rows][cols]. */
+typedef struct {
+    const char *tensor;
+    int count, rows, index, first_row;
+} matrix_part;
+
+typedef struct {
+    const char *name; /* without .weight */
+    int rows, cols;
+    unsigned flags;
+    matrix_part part; /* if its tensor is set, where the matrix is in place of NAME.weight */
+} matrix_source;
+
+/* Loads a matrix that reads the projection's input. Its data is placed once everything is found. */
+void load_matrix_from(loader *l, projection *input, matrix *out, const matrix_source *from);
+/* The same, as the projection's next matrix. */
+void load_matrix(loader *l, projection *p, const char *name, int rows, int cols, unsigned flags);
 
 /* Adds the head's second plane, if it has one. */
 void load_remainder(loader *l, projection *p);
@@ -38,6 +72,3 @@ void load_check_leftovers(loader *l);
 
 /* Hands every matrix to the backend, making up those of a model without weights. */
 void load_place_matrices(loader *l);
-
-/* NULL, with the fault recorded, when memory runs out. */
-buffer *load_allocate(loader *l, uint64_t size);

@@ -13,23 +13,38 @@ static bool read_quant(loader *l, const model_options *options) {
     const char *version = json_string(json_get(m->source->metadata, FORMAT_KEY), NULL);
     if (version && strcmp(version, FORMAT_VERSION) != 0)
         return FAIL(l->err, WEFT_ERR_UNSUPPORTED, "it has format version %s, from a newer weft; upgrade weft", version);
-    m->quant = m->random ? options->random_quant : json_string(json_get(m->source->metadata, QUANT_KEY), "none");
+    m->quant = m->random ? options->random_quant
+                         : json_string(json_get(m->source->metadata, QUANT_KEY), m->source->gguf ? "gguf" : "none");
     if (!weight_type_named(m->quant, &l->random_type)) l->random_type = WEIGHT_BF16;
     return true;
+}
+
+/* GGUF has no keys for Llama 3's RoPE scaling, only a divisor for each frequency. */
+static void read_rope_divisors(loader *l) {
+    model_shape *s = &l->model->shape;
+    float *divisors =
+        has_tensor(l, "rope_freqs.weight") ? read_floats(l, "rope_freqs.weight", (int64_t[]){s->n_pairs}, 1, 1) : NULL;
+    for (int i = 0; divisors && i < s->n_pairs; i++) s->frequencies[i] /= divisors[i];
+    free(divisors);
 }
 
 static void find_tensors(loader *l) {
     model *m = l->model;
     const model_shape *s = &m->shape;
+    bool nested = checkpoint_find(m->source, "model.language_model.norm.weight"); /* beside a vision tower */
+    const char *root = nested ? "model.language_model." : "model.";
+    path table = path_format("%sembed_tokens", root);
+    read_rope_divisors(l);
     l->layer = -1;
-    if (!s->tied) load_matrix(l, &m->embedding, "model.embed_tokens", s->vocabulary, s->hidden, false);
+    if (!s->tied) load_matrix(l, &m->embedding, table.text, s->vocabulary, s->hidden, SPARSE);
     for (l->layer = 0; l->layer < s->n_layers && !l->failed; l->layer++) {
-        snprintf(l->prefix, sizeof l->prefix, "model.layers.%d.", l->layer);
+        snprintf(l->prefix, sizeof l->prefix, "%slayers.%d.", root, l->layer);
+        m->layers[l->layer] = (layer){.recurrent = s->recurrent[l->layer], .sparse = s->sparse[l->layer]};
         m->family->load_layer(l, &m->layers[l->layer]);
     }
     l->prefix[0] = 0;
-    m->head.norm = load_vector(l, "model.norm.weight", s->hidden);
-    load_matrix(l, &m->head, s->tied ? "model.embed_tokens" : "lm_head", s->vocabulary, s->hidden, false);
+    m->head.norm = load_norm(l, path_format("%snorm.weight", root).text, s->hidden);
+    load_matrix(l, &m->head, s->tied ? table.text : "lm_head", s->vocabulary, s->hidden, 0);
     load_remainder(l, &m->head);
     load_check_leftovers(l);
 }
@@ -37,25 +52,31 @@ static void find_tensors(loader *l) {
 /* Beyond the context's own: room for guesses at its end, and for one page that is copied. */
 static int pages_for(int context) { return CEIL_DIV(context + MAX_GUESSES, PAGE_TOKENS) + 1; }
 
-static bool choose_context(const loader *l, const model_options *options) {
+/* Sets the context, and how many sequences can have fixed-size state. */
+static bool divide_memory(const loader *l, const model_options *options, int *n_states) {
+    enum { FEWEST_STATES = 3 /* a conversation, its snapshot and a copy under way */, MOST_STATES = 34 };
     model *m = l->model;
+    *n_states = options->sequences ? options->sequences : FEWEST_STATES;
     m->context = options->context ? MIN(options->context, m->shape.max_context) : m->shape.max_context;
     if (options->layer_by_layer) return true;
     if (options->context < 0 || options->context > m->shape.max_context)
         return FAIL(l->err, WEFT_ERR_CONTEXT, "a context of %d tokens is outside this model's range of 1 to %d",
                     options->context, m->shape.max_context);
-    uint64_t available = m->backend->available_memory(m->backend), fixed = m->weight_bytes + WORKING_BYTES;
+    uint64_t available = m->backend->available_memory(m->backend),
+             fixed = m->weight_bytes + WORKING_BYTES + (uint64_t)*n_states * l->state_bytes;
     if (available < fixed + l->page_bytes * 2)
         return FAIL(l->err, WEFT_ERR_MEMORY,
                     "it needs %s of memory and %s is available; close other programs, or use a smaller model%s",
                     human_bytes(fixed + l->page_bytes * 2).text, human_bytes(available).text,
                     strcmp(m->quant, "q4") != 0 ? " or q4" : "");
-    int fits = (int)MIN((available - fixed) / l->page_bytes * PAGE_TOKENS, MAX_CONTEXT);
+    int fits = (int)MIN((available - fixed) / MAX(l->page_bytes, 1) * PAGE_TOKENS, MAX_CONTEXT);
     if (options->context > fits)
         return FAIL(l->err, WEFT_ERR_MEMORY,
                     "the %s of available memory holds a context of %d tokens, not %d; ask for less",
                     human_bytes(available).text, fits, options->context);
     m->context = MIN(m->context, fits);
+    uint64_t spare = available - fixed - (uint64_t)m->context / PAGE_TOKENS * l->page_bytes;
+    if (!options->sequences) *n_states += (int)MIN(spare / MAX(l->state_bytes, 1), MOST_STATES - FEWEST_STATES);
     return true;
 }
 
@@ -64,43 +85,52 @@ static buffer *allocate_rows(loader *l, uint64_t row_bytes) { return load_alloca
 static void allocate_scratch(loader *l) {
     model *m = l->model;
     scratch *s = &m->scratch;
+    const model_shape *shape = &m->shape;
     uint64_t hidden = sizeof(float) * (uint64_t)m->shape.hidden, widest = sizeof(float) * (uint64_t)l->widest;
     s->batch.rows = allocate_rows(l, sizeof(batch_row));
     s->batch.trees = allocate_rows(l, sizeof(batch_tree));
     s->batch.pages = allocate_rows(l, sizeof(int32_t) * (uint64_t)pages_for(m->context));
     s->batch.parents = allocate_rows(l, sizeof(int32_t) * MAX_GUESSES);
     s->outputs = allocate_rows(l, sizeof(int32_t));
-    s->moves = load_allocate(l, sizeof(int32_t) * (1 + 2 * MAX_GUESSES));
+    s->commit = load_allocate(l, sizeof(commit_plan));
     s->residual = allocate_rows(l, hidden);
     s->normed = allocate_rows(l, hidden);
     s->rounded = load_allocate(l, rounded_bytes(MAX_PASS_ROWS, l->widest));
     s->angles = allocate_rows(l, sizeof(float) * MAX_HEAD_DIM);
     for (int i = 0; i < MAX_PRODUCTS; i++) s->products[i] = allocate_rows(l, widest);
     s->mixed = allocate_rows(l, widest);
+    if (shape->n_experts)
+        s->expert_work = load_allocate(l, expert_work_bytes(shape->n_experts, shape->n_chosen, shape->hidden,
+                                                            MAX(shape->expert_width, shape->shared_expert_width)));
     s->logits = allocate_rows(l, sizeof(float) * (uint64_t)m->shape.vocabulary);
-    m->frequencies = load_allocate(l, sizeof m->shape.frequencies);
-    if (!l->failed) m->backend->write(m->backend, m->frequencies, m->shape.frequencies, sizeof m->shape.frequencies);
+    m->frequencies = load_values(l, shape->frequencies, sizeof shape->frequencies);
 }
 
 static bool load(model *m, const model_options *options, weft_error *err) {
-    loader l = {.model = m, .err = err, .used = arena_alloc(&m->memory, m->source->n_tensors, sizeof(bool))};
+    loader l = {.model = m,
+                .err = err,
+                .observe = options->observe,
+                .used = arena_alloc(&m->memory, m->source->n_tensors, sizeof(bool))};
     m->layers = arena_alloc(&m->memory, (size_t)m->shape.n_layers, sizeof *m->layers);
     if (!l.used || !m->layers) return FAIL_MEMORY(err);
     if (!read_quant(&l, options)) return false;
     find_tensors(&l);
-    if (l.failed || !choose_context(&l, options)) return false;
+    int n_states;
+    if (l.failed || !divide_memory(&l, options, &n_states)) return false;
     load_place_matrices(&l);
     if (m->shape.tied) m->embedding = m->head;
+    for (int i = 0; i < m->shape.n_layers; i++)
+        if (m->layers[i].sparse) moe_write_table(&l, &m->layers[i].moe);
     allocate_scratch(&l);
-    return !l.failed && page_pool_init(&m->pages, m->backend, l.page_bytes, pages_for(m->context), err);
+    return !l.failed && page_pool_init(&m->pools.pages, m->backend, l.page_bytes, pages_for(m->context), err) &&
+           (!l.state_bytes || page_pool_init(&m->pools.states, m->backend, l.state_bytes, n_states, err));
 }
 
 model *model_load(const checkpoint *source, backend *b, const model_options *options, weft_error *err) {
     model *m = calloc(1, sizeof *m);
     if (!m) return NULL_MEMORY(err);
     *m = (model){.source = source, .backend = b, .random = source->n_tensors == 0};
-    if (family_read(source->config, source->name, &m->family, &m->shape, err) &&
-        (load(m, options, err) || FAIL_IN(err, "%s", source->name)))
+    if (family_read(source, &m->family, &m->shape, err) && (load(m, options, err) || FAIL_IN(err, "%s", source->name)))
         return m;
     model_free(m);
     return NULL;
@@ -108,10 +138,10 @@ model *model_load(const checkpoint *source, backend *b, const model_options *opt
 
 void model_free(model *m) {
     if (!m) return;
-    page_pool_free(&m->pages);
-    bytes_free(&m->projections);
+    page_pool_free(&m->pools.pages);
+    page_pool_free(&m->pools.states);
     bytes_free(&m->matrices);
-    bytes_free(&m->vectors);
+    bytes_free(&m->kept);
     arena_free(&m->memory);
     free(m);
 }

@@ -10,8 +10,12 @@
 /* One matrix as the checkpoint has it. */
 typedef struct {
     matrix *matrix;
+    const projection *input;
     const char *name;
+    int layer; /* -1 for an embedding that is not the head; n_layers for the head */
+    unsigned flags;
     const void *data;
+    const tensor *block_scales;
 } stored_matrix;
 
 struct model {
@@ -19,7 +23,7 @@ struct model {
     model_shape shape;
     backend *backend;
     const checkpoint *source;
-    const char *quant; /* "q4", "q8" or "none" */
+    const char *quant; /* "q4", "q8", "none" or "gguf" */
     bool random;       /* the source had a shape but no weights */
 
     projection embedding, head; /* when tied, the embedding is a copy of the head */
@@ -29,13 +33,13 @@ struct model {
     uint64_t weight_bytes;
     uint64_t pass_bytes; /* of weights, that a pass with logits reads */
     int context;
-    page_pool pages;
+    sequence_pools pools;
+    uint64_t n_passes;
     scratch scratch;
 
     /* What was loaded, for conversion. */
-    bytes projections; /* projection *, in the order of use */
-    bytes matrices;    /* stored_matrix */
-    bytes vectors;     /* const tensor * */
+    bytes matrices; /* stored_matrix, in the order of use */
+    bytes kept;     /* const tensor *: all the others */
     arena memory;
 };
 
@@ -43,6 +47,8 @@ typedef struct {
     const char *random_quant; /* the type of the weights to make up if the source has none */
     int context;              /* 0: the most that the model allows and memory holds */
     bool layer_by_layer;      /* the weights need not fit in memory together, and the context is only a wish */
+    bool observe;             /* every projection sums the squares of its inputs */
+    int sequences;            /* that can hold fixed-size state at once; 0: as many as are useful and fit */
 } model_options;
 
 /* The backend borrows from the checkpoint and the model: destroy it first. */
@@ -67,10 +73,16 @@ bool model_forward(model *m, const pass *p, weft_error *err);
 /* Waits for the last pass and copies the logits of its first `count` outputs to out[count][vocabulary]. */
 bool model_read_logits(model *m, float *out, int count, weft_error *err);
 
-/* Makes the path down to `guess` (-1: no guess) part of the sequence. */
+/* Makes the path down to `guess` (-1: no guess) part of the sequence. If the model has recurrent layers, guesses last
+ * only until the next pass, unless that pass and the one before hold this sequence alone. */
 void model_commit(model *m, sequence *s, int guess);
 
-/* The cache that one token's attention reads at this depth. */
-static inline uint64_t model_cache_bytes(const model *m, int depth) {
-    return m->pages.page_bytes / PAGE_TOKENS * (uint64_t)depth;
+/* The attention cache of this many tokens. */
+static inline uint64_t model_cache_bytes(const model *m, int tokens) {
+    return m->pools.pages.page_bytes / PAGE_TOKENS * (uint64_t)tokens;
+}
+
+/* All that decoding one token at this depth reads. */
+static inline uint64_t model_token_bytes(const model *m, int depth) {
+    return m->pass_bytes + model_cache_bytes(m, depth) + m->pools.states.page_bytes;
 }

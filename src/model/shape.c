@@ -39,7 +39,7 @@ void shape_read_common(config_reader *r, model_shape *s, int head_dim) {
     s->max_context = config_size(r, "max_position_embeddings", 2048, MAX_CONTEXT);
     s->n_heads = config_size(r, "num_attention_heads", REQUIRED, MAX_WIDTH / MAX_HEAD_DIM / 2);
     s->n_kv_heads = config_size(r, "num_key_value_heads", s->n_heads, s->n_heads);
-    s->head_dim = config_size(r, "head_dim", head_dim ? head_dim : MAX(1, s->hidden / s->n_heads), MAX_WIDTH);
+    s->head_dim = config_size(r, "head_dim", head_dim ? head_dim : MAX(1, s->hidden / s->n_heads), MAX_HEAD_DIM);
     s->epsilon = (float)config_real(r, "rms_norm_eps", 1e-6);
     s->tied = config_flag(r, "tie_word_embeddings", false);
     s->attention_bias = config_flag(r, "attention_bias", false);
@@ -53,5 +53,14 @@ void shape_read_common(config_reader *r, model_shape *s, int head_dim) {
         CONFIG_FAIL(r, WEFT_ERR_UNSUPPORTED, "the activation '%s' is not supported, only silu", activation);
     if (config_flag(r, "use_sliding_window", false))
         CONFIG_FAIL(r, WEFT_ERR_UNSUPPORTED, "sliding-window attention is not supported");
-    if (!r->failed) shape_read_rope(r, s);
+}
+
+void shape_read_experts(config_reader *r, model_shape *s) {
+    bool old_key = json_present(json_get(r->object, "num_experts"));
+    s->n_experts =
+        config_size(r, old_key || !json_get(r->object, "num_local_experts") ? "num_experts" : "num_local_experts",
+                    REQUIRED, MAX_EXPERTS);
+    s->n_chosen = config_size(r, "num_experts_per_tok", REQUIRED, MIN(s->n_experts, MAX_CHOICES - 1));
+    s->expert_width = config_size(r, "moe_intermediate_size", REQUIRED, MAX_HIDDEN);
+    memset(s->sparse, true, (size_t)s->n_layers);
 }

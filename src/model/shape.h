@@ -11,9 +11,19 @@ typedef struct {
     int n_heads, n_kv_heads, head_dim;
     int mlp_width;
     float epsilon;
-    bool tied, head_norms, attention_bias, mlp_bias;
+    bool tied, head_norms, attention_bias, mlp_bias, attention_gate;
+    bool norms_from_zero; /* a norm's weights are stored less one */
+
     int n_pairs; /* of each head's elements, that RoPE turns */
+    bool adjacent_pairs;
     float frequencies[MAX_HEAD_DIM / 2], rope_magnitude;
+
+    bool recurrent[MAX_LAYERS]; /* Gated DeltaNet in place of attention */
+    delta_layer delta;          /* its sizes alone */
+
+    bool sparse[MAX_LAYERS]; /* experts in place of the MLP */
+    int n_experts, n_chosen, expert_width, shared_expert_width;
+    bool renormalize;
 } model_shape;
 
 /* Reads keys of one JSON object. The first fault sticks, and later calls return harmless values. */
@@ -21,6 +31,7 @@ typedef struct {
     const json *object;
     weft_error *err;
     bool failed;
+    bool gguf; /* the weights follow llama.cpp's conventions */
 } config_reader;
 
 enum { REQUIRED = 0 };
@@ -37,5 +48,8 @@ bool config_flag(config_reader *r, const char *key, bool fallback);
 /* The keys that every family has. `head_dim` is the default for that key; 0 means hidden / heads. */
 void shape_read_common(config_reader *r, model_shape *shape, int head_dim);
 
-/* Fills the RoPE fields from either spelling of the keys. */
-void shape_read_rope(config_reader *r, model_shape *shape);
+/* The keys of a mixture of experts, for every layer. */
+void shape_read_experts(config_reader *r, model_shape *shape);
+
+/* Fills the RoPE fields from either spelling of the keys. `turned_share` is the default share of a head that turns. */
+void shape_read_rope(config_reader *r, model_shape *shape, double turned_share);

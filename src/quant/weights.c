@@ -20,6 +20,7 @@ const weight_format weight_formats[N_WEIGHT_TYPES] = {
     [WEIGHT_F32] = {.name = "F32", .block_cols = 1, .block_bytes = 4},
     [WEIGHT_F16] = {.name = "F16", .block_cols = 1, .block_bytes = 2},
     [WEIGHT_BF16] = {.name = "BF16", .block_cols = 1, .block_bytes = 2},
+    [WEIGHT_F8] = {.name = "F8_E4M3", .block_cols = 1, .block_bytes = 1},
     [WEIGHT_Q4] = {"q4", 64, 34, decode_q4, 4, 32, {32, 2}},
     [WEIGHT_Q8] = {"q8", 64, 66, decode_q8, 8, 32, {64, 2}},
     [WEIGHT_Q4_0] = {"Q4_0", 32, 18, decode_q4_0, 4, 32, {2, 16}},
@@ -75,25 +76,29 @@ void panel_get_block(weight_type type, const uint8_t *panel_block, int row, uint
 
 void floats_read(weight_type type, const uint8_t *data, size_t count, float *out) {
     if (type == WEIGHT_F32) memcpy(out, data, count * sizeof *out);
+    else if (type == WEIGHT_F8) /* its bits are those of an f16 that is 256 times too small */
+        for (size_t i = 0; i < count; i++)
+            out[i] = half_to_float((half)((data[i] & 0x80) << 8 | (data[i] & 0x7F) << 7)) * 256;
     else if (type == WEIGHT_F16)
         for (size_t i = 0; i < count; i++) out[i] = load_half(data + 2 * i);
     else
         for (size_t i = 0; i < count; i++) out[i] = float_from_bits((uint32_t)load_u16(data + 2 * i) << 16);
 }
 
-void weight_read_row(weight_type type, const uint8_t *matrix, int cols, int row, float *out) {
+void weight_read_row(weight_type type, const uint8_t *matrix, bool by_rows, int cols, int row, float *out) {
     const weight_format *format = &weight_formats[type];
     uint64_t row_bytes = weight_row_bytes(type, cols);
     if (weight_is_float(type)) {
         floats_read(type, matrix + (uint64_t)row * row_bytes, (size_t)cols, out);
         return;
     }
-    const uint8_t *at = matrix + (uint64_t)(row - row % PANEL_ROWS) * row_bytes;
-    for (int col = 0; col < cols; col += format->block_cols, at += format->block_bytes * PANEL_ROWS) {
+    int together = by_rows ? 1 : PANEL_ROWS;
+    const uint8_t *at = matrix + (uint64_t)(row - row % together) * row_bytes;
+    for (int col = 0; col < cols; col += format->block_cols, at += format->block_bytes * together) {
         uint8_t block[MAX_BLOCK_BYTES];
         decoded_block decoded;
-        panel_get_block(type, at, row % PANEL_ROWS, block);
-        format->decode(block, &decoded);
+        if (!by_rows) panel_get_block(type, at, row % PANEL_ROWS, block);
+        format->decode(by_rows ? at : block, &decoded);
         for (int i = 0; i < format->block_cols; i++)
             out[col + i] = decoded.scale[i / SCALE_COLS] * (float)decoded.codes[i] - decoded.offset[i / SCALE_COLS];
     }

@@ -12,6 +12,7 @@ enum {
     GROUP_COLS = 64, /* inputs that are rotated together and share an activation scale */
     MAX_BLOCK_COLS = 256,
     MAX_BLOCK_BYTES = 256,
+    FP8_BLOCK = 128,
     SCALE_COLS = 16, /* the fewest weights that share a scale in any type */
 };
 
@@ -19,6 +20,7 @@ typedef enum {
     WEIGHT_F32,
     WEIGHT_F16,
     WEIGHT_BF16,
+    WEIGHT_F8, /* E4M3, to be multiplied by a scale for each block of FP8_BLOCK rows and columns */
     WEIGHT_Q4,
     WEIGHT_Q8,
     WEIGHT_Q4_0, /* from here on, GGUF's types: their blocks are the file's own */
@@ -74,5 +76,5 @@ void panel_get_block(weight_type type, const uint8_t *panel_block, int row, uint
 /* Reads `count` values of a float type. */
 void floats_read(weight_type type, const uint8_t *data, size_t count, float *out);
 
-/* Reads one row of a matrix of any type. `out` needs room for the row's padding. */
-void weight_read_row(weight_type type, const uint8_t *matrix, int cols, int row, float *out);
+/* Reads one row of a matrix of any type, in panels or `by_rows`. `out` needs room for the row's padding. */
+void weight_read_row(weight_type type, const uint8_t *matrix, bool by_rows, int cols, int row, float *out);

@@ -20,7 +20,7 @@ typedef struct {
     calibration calibration;
     buffer *residual; /* of every calibration token, after the layers so far */
     safetensors_writer writer;
-    size_t next_projection, next_matrix;
+
     uint64_t done, total; /* parameters */
     weft_error *err;
 } converter;
@@ -51,12 +51,7 @@ static bool prepare_calibration(converter *c) {
         tokens += piece->count = MIN(piece->count, (size_t)m->context);
     }
     c->residual = m->backend->allocate(m->backend, tokens * (uint64_t)m->shape.hidden * sizeof(float));
-    for (size_t i = 0; i < m->projections.length / sizeof(projection *); i++) {
-        projection *p = ((projection **)m->projections.data)[i];
-        p->squares = m->backend->allocate(m->backend, (uint64_t)p->matrices[0].cols * sizeof(float));
-        if (!p->squares || !c->residual) return FAIL_MEMORY(c->err);
-    }
-    return true;
+    return c->residual || FAIL_MEMORY(c->err);
 }
 
 /* Takes every calibration token through one layer; the layer after the last is the head's norm. */
@@ -66,7 +61,7 @@ static bool watch_layer(converter *c, int layer) {
     bool ok = true;
     for (int i = 0; ok && i < CALIBRATION_PIECES; i++) {
         const token_list *piece = &c->calibration.pieces[i];
-        sequence s = sequence_new(&m->pages);
+        sequence s = sequence_new(&m->pools);
         for (size_t first = 0; ok && first < piece->count; first += MAX_PASS_ROWS) {
             int n = (int)MIN(MAX_PASS_ROWS, piece->count - first);
             pass p = {.trees = &(token_tree){.sequence = &s, .tokens = piece->ids + first, .n_sure = n},
@@ -85,6 +80,66 @@ static bool watch_layer(converter *c, int layer) {
     return ok;
 }
 
+/* values = the matrix's `count` entries from (row, col) on, which lie in one block of FP8_BLOCK columns. */
+static void read_entries(const stored_matrix *from, int row, int col, int count, float *values) {
+    const matrix *m = from->matrix;
+    size_t element = (size_t)weight_formats[m->type].block_bytes;
+    floats_read(m->type, (const uint8_t *)from->data + ((size_t)row * (size_t)m->cols + (size_t)col) * element,
+                (size_t)count, values);
+    weight_type type;
+    if (!from->block_scales || !weight_type_named(from->block_scales->type, &type)) return;
+    float scale;
+    int block = row / FP8_BLOCK * CEIL_DIV(m->cols, FP8_BLOCK) + col / FP8_BLOCK;
+    floats_read(type, from->block_scales->data + weight_row_bytes(type, block), 1, &scale);
+    for (int i = 0; i < count; i++) values[i] *= scale;
+}
+
+/* Sums of squares for each input of the projection, then the number of tokens; from malloc, with room for padding. */
+static float *read_squares(converter *c, const projection *p) {
+    float *squares = malloc(sizeof(float) * (size_t)(p->cols + GROUP_COLS));
+    backend *device = c->model->backend;
+    if (squares ? device->read(device, squares, p->squares, sizeof(float) * (size_t)(p->cols + 1), c->err)
+                : FAIL_MEMORY(c->err))
+        return squares;
+    free(squares);
+    return NULL;
+}
+
+/* The mean square of one output, were the inputs independent. */
+static double expected_square(const stored_matrix *from, int row, const float *input_squares) {
+    double sum = 0;
+    for (int col = 0; col < from->matrix->cols; col += GROUP_COLS) {
+        float values[GROUP_COLS], part = 0;
+        int count = MIN(GROUP_COLS, from->matrix->cols - col);
+        read_entries(from, row, col, count, values);
+        for (int i = 0; i < count; i++) part += values[i] * values[i] * input_squares[col + i];
+        sum += part;
+    }
+    return sum;
+}
+
+/* An expert may have seen few tokens or none. What its gate and up weights predict then counts as a few more. */
+static bool add_expected_squares(converter *c, const stored_matrix *down, float *squares) {
+    const float weight_in_tokens = 16;
+    const stored_matrix *gate = down - 2, *up = down - 1;
+    int width = down->matrix->cols;
+    float tokens = squares[width];
+    if (tokens >= 8 * weight_in_tokens) return true;
+    float *inputs = read_squares(c, gate->input);
+    double *expected = inputs ? malloc(sizeof(double) * (size_t)width) : NULL, expected_sum = 0, seen_sum = 0;
+    for (int i = 0; expected && i < width; i++) {
+        expected_sum += expected[i] = expected_square(gate, i, inputs) * expected_square(up, i, inputs);
+        seen_sum += squares[i];
+    }
+    double total = seen_sum > 0 ? seen_sum / tokens * weight_in_tokens : 1;
+    for (int i = 0; expected && expected_sum > 0 && i < width; i++)
+        squares[i] += (float)(expected[i] / expected_sum * total);
+    bool ok = expected || (inputs && FAIL_MEMORY(c->err));
+    free(expected);
+    free(inputs);
+    return ok;
+}
+
 /* ---- Rounding ---- */
 
 typedef struct {
@@ -100,14 +155,11 @@ static void round_panel(const void *argument, int panel, int thread) {
     (void)thread;
     const rounding_job *job = argument;
     const matrix *m = job->from->matrix;
-    size_t element = (size_t)weight_formats[m->type].block_bytes;
     uint64_t at = weight_matrix_bytes(job->type, panel * PANEL_ROWS, m->cols);
     for (int col = 0; col < m->cols; col += GROUP_COLS, at += weight_matrix_bytes(job->type, PANEL_ROWS, GROUP_COLS)) {
         for (int row = panel * PANEL_ROWS; row < MIN((panel + 1) * PANEL_ROWS, m->rows); row++) {
             float values[GROUP_COLS] = {0};
-            floats_read(m->type,
-                        (const uint8_t *)job->from->data + ((size_t)row * (size_t)m->cols + (size_t)col) * element,
-                        (size_t)MIN(GROUP_COLS, m->cols - col), values);
+            read_entries(job->from, row, col, MIN(GROUP_COLS, m->cols - col), values);
             for (int i = 0; i < GROUP_COLS; i++) values[i] /= job->channel_scales[col + i];
             hadamard(values);
             if (!isfinite(values[0])) *job->damaged = true; /* the sum of them all */
@@ -125,7 +177,8 @@ static bool fail_not_finite(converter *c, const char *name) {
                 c->model->source->name, name);
 }
 
-static bool write_matrix(converter *c, const projection *p, const stored_matrix *from, const float *channel_scales) {
+static bool write_rounded(converter *c, const stored_matrix *from, const float *channel_scales) {
+    const projection *p = from->input;
     const matrix *m = from->matrix;
     atomic_bool damaged = false;
     /* A pass reads one row of a table that is not the head, so its bits cost no time. */
@@ -149,52 +202,64 @@ static bool write_matrix(converter *c, const projection *p, const stored_matrix 
         ok = safetensors_append(&c->writer, &out, c->err);
     }
     system_release(job.planes[0], out.size * (size_t)job.n_planes);
-    system_forget_mapped(from->data, weight_matrix_bytes(m->type, m->rows, m->cols));
+
     c->done += (uint64_t)m->rows * (uint64_t)m->cols;
     return ok && progress_step(c->options->progress, "converting", c->done, c->total, c->err);
 }
 
-static bool write_projection(converter *c, const projection *p) {
-    int cols = p->matrices[0].cols, padded = ROUND_UP(cols, GROUP_COLS);
-    float *scales = malloc((size_t)padded * sizeof *scales);
-    if (!scales) return FAIL_MEMORY(c->err);
-    bool ok = c->model->backend->read(c->model->backend, scales, p->squares, (size_t)cols * sizeof *scales, c->err);
-    for (int i = 0; ok && i < cols; i++) ok = isfinite(scales[i]) || fail_not_finite(c, p->name);
-    if (ok) channel_scales_from_squares(scales, cols, hash_bytes(p->name, strlen(p->name)));
+/* Writes the matrix, and the channel scales if it is the first of its projection. */
+static bool write_matrix(converter *c, const stored_matrix *from) {
+    const projection *p = from->input;
+    bool first = p->name == from->name, expert_output = first && from->flags & SPARSE && from->layer >= 0;
+    int padded = ROUND_UP(p->cols, GROUP_COLS);
+    float *scales = read_squares(c, p);
+    bool ok = scales && (!expert_output || add_expected_squares(c, from, scales));
+    for (int i = 0; ok && i < p->cols; i++) ok = isfinite(scales[i]) || fail_not_finite(c, p->name);
+    if (ok) channel_scales_from_squares(scales, p->cols, hash_bytes(p->name, strlen(p->name)));
     path name = path_format("%s.channel_scales", p->name);
     tensor out = {name.text, "F32", 1, {padded}, (const uint8_t *)scales, (size_t)padded * sizeof *scales};
-    ok = ok && safetensors_append(&c->writer, &out, c->err);
-    for (int i = 0; ok && i < p->n_matrices; i++)
-        ok = write_matrix(c, p, (const stored_matrix *)c->model->matrices.data + c->next_matrix++, scales);
+    ok = ok && (!first || safetensors_append(&c->writer, &out, c->err)) &&
+         (from->flags & NEVER_ROUNDED || write_rounded(c, from, scales));
     free(scales);
     return ok;
 }
 
 static bool write_tensors(converter *c) {
     const model *m = c->model;
-    projection *const *projections = (projection *const *)m->projections.data;
+    const stored_matrix *next = (const stored_matrix *)m->matrices.data,
+                        *end = next + m->matrices.length / sizeof *next;
     for (int layer = -1; layer <= m->shape.n_layers; layer++) {
+        const stored_matrix *done = next;
         if (layer >= 0 && !watch_layer(c, layer)) return false;
-        while (c->next_projection < m->projections.length / sizeof(projection *) &&
-               projections[c->next_projection]->layer == layer)
-            if (!write_projection(c, projections[c->next_projection++])) return false;
+        while (next < end && next->layer == layer)
+            if (!write_matrix(c, next++)) return false;
+        for (; done < next; done++)
+            system_forget_mapped(done->data,
+                                 weight_matrix_bytes(done->matrix->type, done->matrix->rows, done->matrix->cols));
     }
     /* Last, because their sizes would spoil the matrices' alignment. */
-    for (size_t i = 0; i < m->vectors.length / sizeof(tensor *); i++)
-        if (!safetensors_append(&c->writer, ((const tensor **)m->vectors.data)[i], c->err)) return false;
+    for (size_t i = 0; i < m->kept.length / sizeof(tensor *); i++)
+        if (!safetensors_append(&c->writer, ((const tensor **)m->kept.data)[i], c->err)) return false;
     return safetensors_finish(&c->writer, c->err);
 }
 
 static bool copy_small_files(const char *source, const char *out, weft_error *err) {
-    static const char *const names[] = {"config.json",           "generation_config.json",  "tokenizer.json",
-                                        "tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja",
-                                        "chat_template.json"};
+    static const char *const names[] = {"config.json",
+                                        "generation_config.json",
+                                        "tokenizer.json",
+                                        "tokenizer_config.json",
+                                        "special_tokens_map.json",
+                                        "chat_template.jinja",
+                                        "chat_template.json",
+                                        "additional_chat_templates/tool_use.jinja"};
     bool ok = true;
     for (size_t i = 0; ok && i < COUNT_OF(names); i++) {
         path from = path_format("%s/%s", source, names[i]);
         bytes data = {0};
-        ok = !is_file(from.text) || (file_read(from.text, JSON_MAX_BYTES, &data, err) &&
-                                     file_write(path_format("%s/%s", out, names[i]).text, data.data, data.length, err));
+        ok = !is_file(from.text) ||
+             (file_read(from.text, JSON_MAX_BYTES, &data, err) &&
+              (!strchr(names[i], '/') || folder_create(path_format("%s/additional_chat_templates", out).text, err)) &&
+              file_write(path_format("%s/%s", out, names[i]).text, data.data, data.length, err));
         bytes_free(&data);
     }
     return ok;
@@ -203,7 +268,7 @@ static bool copy_small_files(const char *source, const char *out, weft_error *er
 static bool write_model(converter *c, const char *out) {
     const model *m = c->model;
     if (m->random || strcmp(m->quant, "none") != 0)
-        return FAIL(c->err, WEFT_ERR_ARGUMENT, "%s has no 16- or 32-bit weights to convert; name the original model",
+        return FAIL(c->err, WEFT_ERR_ARGUMENT, "%s has no unrounded weights to convert; name the original model",
                     m->source->name);
     for (size_t i = 0; i < m->matrices.length / sizeof(stored_matrix); i++) {
         const matrix *each = ((const stored_matrix *)m->matrices.data)[i].matrix;
@@ -214,7 +279,7 @@ static bool write_model(converter *c, const char *out) {
         return false;
     path metadata =
         path_format("{\"%s\":\"%s\",\"%s\":\"%s\"}", FORMAT_KEY, FORMAT_VERSION, QUANT_KEY, c->options->quant);
-    size_t max_tensors = 2 * m->matrices.length / sizeof(stored_matrix) + m->vectors.length / sizeof(tensor *) + 1;
+    size_t max_tensors = 2 * m->matrices.length / sizeof(stored_matrix) + m->kept.length / sizeof(tensor *) + 1;
     bool ok = safetensors_create(&c->writer, path_format("%s/model.safetensors", out).text, metadata.text, max_tensors,
                                  c->err) &&
               write_tensors(c);
@@ -224,7 +289,8 @@ static bool write_model(converter *c, const char *out) {
 
 bool convert_model(const char *source, const char *out, const convert_options *options, weft_error *err) {
     converter c = {.options = options, .type = strcmp(options->quant, "q4") == 0 ? WEIGHT_Q4 : WEIGHT_Q8, .err = err};
-    model_options how = {.random_quant = "none", .context = CALIBRATION_PIECE_TOKENS, .layer_by_layer = true};
+    model_options how = {
+        .random_quant = "none", .context = CALIBRATION_PIECE_TOKENS, .layer_by_layer = true, .observe = true};
     checkpoint *files = checkpoint_open(source, err);
     backend *device = files ? backend_open(options->device, options->threads, err) : NULL;
     c.pool = device ? thread_pool_new(options->threads, err) : NULL;

@@ -8,7 +8,8 @@ bool download_model(const char *name, const convert_options *options, path *snap
     hub_download *plan = NULL;
     const family *known;
     model_shape shape;
-    bool ok = hub_plan(name, &plan, err) && family_read(hub_plan_config(plan), name, &known, &shape, err);
+    bool ok = hub_plan(name, &plan, err) &&
+              family_read(&(checkpoint){.name = name, .config = hub_plan_config(plan)}, &known, &shape, err);
     if (ok) {
         double seconds = convert_expected_seconds(hub_plan_weight_bytes(plan) / 2, options);
         path then = path_format(", then converting it to %s in about %s", options->quant, human_seconds(seconds).text);

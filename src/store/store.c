@@ -50,9 +50,9 @@ static bool count_unconverted(const char *source, uint64_t *parameters, weft_err
     checkpoint *files = checkpoint_open(source, err);
     const family *known;
     model_shape shape;
-    bool ok = files && family_read(files->config, source, &known, &shape, err);
+    bool ok = files && family_read(files, &known, &shape, err);
     *parameters = 0;
-    for (size_t i = 0; ok && !json_get(files->metadata, FORMAT_KEY) && i < files->n_tensors; i++)
+    for (size_t i = 0; ok && !files->gguf && !json_get(files->metadata, FORMAT_KEY) && i < files->n_tensors; i++)
         *parameters += files->tensors[i].size / (strcmp(files->tensors[i].type, "F32") == 0 ? 4 : 2);
     checkpoint_close(files);
     return ok;
@@ -110,7 +110,8 @@ bool store_open(opened_model *out, const char *name, const weft_load_options *op
     if (!out->files) return false;
     if (!out->files->n_tensors && !allow_random)
         return FAIL(err, WEFT_ERR_ARGUMENT, "%s is a config without weights; name the model's folder", name);
-    out->model = model_load(out->files, out->backend, &(model_options){how.quant, options->context, false}, err);
+    out->model = model_load(out->files, out->backend,
+                            &(model_options){.random_quant = how.quant, .context = options->context}, err);
     return out->model;
 }
 

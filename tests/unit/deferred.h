@@ -71,8 +71,8 @@ static inline void deferred_destroy(backend *b) {
 }
 
 static inline buffer *deferred_allocate(backend *b, uint64_t size) { return inner_of(b)->allocate(inner_of(b), size); }
-static inline bool deferred_place(backend *b, matrix *m, const void *data) {
-    return inner_of(b)->place(inner_of(b), m, data);
+static inline bool deferred_place(backend *b, matrix *m, const void *data, bool dense) {
+    return inner_of(b)->place(inner_of(b), m, data, dense);
 }
 static inline uint64_t deferred_memory(backend *b) { return inner_of(b)->available_memory(inner_of(b)); }
 

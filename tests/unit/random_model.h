@@ -19,6 +19,11 @@ static const char *const configs[] = {
            "\"intermediate_size\": 200, \"tie_word_embeddings\": true"),
     CONFIG("\"model_type\": \"qwen3\", \"num_hidden_layers\": 2, \"num_attention_heads\": 5, "
            "\"num_key_value_heads\": 1, \"head_dim\": 48, \"intermediate_size\": 320"),
+    CONFIG("\"model_type\": \"qwen3_5_moe_text\", \"num_hidden_layers\": 3, \"full_attention_interval\": 2, "
+           "\"num_attention_heads\": 2, \"num_key_value_heads\": 1, \"head_dim\": 64, \"linear_num_key_heads\": 1, "
+           "\"linear_num_value_heads\": 3, \"linear_key_head_dim\": 32, \"linear_value_head_dim\": 48, "
+           "\"num_experts\": 6, \"num_experts_per_tok\": 2, \"moe_intermediate_size\": 64, "
+           "\"shared_expert_intermediate_size\": 80"),
 };
 
 typedef struct {
@@ -27,19 +32,22 @@ typedef struct {
 } random_model;
 
 /* Takes over the backend. */
-static inline model *random_model_open(random_model *r, const char *config, const char *quant, backend *b,
-                                       int context) {
+static inline model *random_model_open(random_model *r, const char *config, const char *quant, backend *b, int context,
+                                       int sequences) {
     weft_error err = {0};
     *r = (random_model){.source.name = "random"};
     r->source.config = json_parse(&r->source.memory, config, strlen(config), &err);
     assert_non_null(b);
-    if (r->source.config) r->model = model_load(&r->source, b, &(model_options){quant, context, false}, &err);
+    if (r->source.config)
+        r->model = model_load(
+            &r->source, b, &(model_options){.random_quant = quant, .context = context, .sequences = sequences}, &err);
     if (!r->model) print_error("%s\n", err.message), abort();
     return r->model;
 }
 
 static inline void random_model_close(random_model *r) {
-    assert_int_equal(r->model->pages.n_free, r->model->pages.n_pages);
+    const sequence_pools *pools = &r->model->pools;
+    assert_int_equal(pools->pages.n_free + pools->states.n_free, pools->pages.n_pages + pools->states.n_pages);
     r->model->backend->destroy(r->model->backend);
     model_free(r->model);
     arena_free(&r->source.memory);

@@ -18,7 +18,7 @@ typedef struct {
 } client;
 
 static client make_client(engine *e, uint64_t seed, size_t count, int max_tokens) {
-    client c = {.engine = e, .count = count, .options = {{.seed = seed, .temperature = 0.7f}, max_tokens, NULL}};
+    client c = {.engine = e, .count = count, .options = {{.seed = seed, .temperature = 0.7f}, max_tokens, 0, NULL}};
     for (size_t i = 0; i < count; i++) c.prompt[i] = i < 70 ? (int32_t)i : below(&seed, VOCABULARY);
     return c;
 }
@@ -51,7 +51,7 @@ static void a_crowd_changes_no_reply(void **state) {
     (void)state;
     for (size_t config = 0; config < COUNT_OF(configs); config++) {
         random_model r;
-        model *m = random_model_open(&r, configs[config], "q4", backend_open("cpu", 3, NULL), CONTEXT);
+        model *m = random_model_open(&r, configs[config], "q4", backend_open("cpu", 3, NULL), CONTEXT, 3);
         engine *e = engine_new(m, VOCABULARY, &no_end_tokens, NULL);
         client clients[CLIENTS];
         pthread_t threads[CLIENTS];
@@ -75,16 +75,25 @@ static void the_next_turn_pays_only_for_what_is_new(void **state) {
     (void)state;
     for (size_t config = 0; config < COUNT_OF(configs); config++) {
         random_model r;
-        model *m = random_model_open(&r, configs[config], "q4", backend_open("cpu", 2, NULL), CONTEXT);
+        model *m = random_model_open(&r, configs[config], "q4", backend_open("cpu", 2, NULL), CONTEXT, 3);
         client c = make_client(engine_new(m, VOCABULARY, &no_end_tokens, NULL), 7, 200, 20);
         c.count = 100;
         generate(&c);
         assert_int_equal(c.last.prompt_cached, 0);
         assert_int_equal(c.last.decode_passes, 19);
         memcpy(c.prompt + 100, c.reply.ids, 20 * sizeof *c.prompt);
-        c.count = 200;
+        c.count = 200, c.options.snapshot_at = 195;
         generate(&c);
         assert_int_equal(c.last.prompt_cached, 119);
+        /* As when a template drops the last reply's reasoning, turn after turn. */
+        for (size_t turn = 0; turn < 3; turn++) {
+            size_t lasting = c.options.snapshot_at;
+            c.prompt[c.count - 3] = (c.prompt[c.count - 3] + 1) % VOCABULARY;
+            c.count += 30;
+            c.options.snapshot_at = c.count - 5;
+            generate(&c);
+            assert_int_equal(c.last.prompt_cached, m->pools.states.n_pages ? lasting : c.count - 33);
+        }
         engine_free(c.engine);
         token_list alone = reply_alone(m, c);
         assert_same_reply(&alone, &c.reply);
@@ -96,7 +105,7 @@ static void the_next_turn_pays_only_for_what_is_new(void **state) {
 static void a_reply_ends_exactly(void **state) {
     (void)state;
     random_model r;
-    model *m = random_model_open(&r, configs[0], "q4", backend_open("cpu", 1, NULL), CONTEXT);
+    model *m = random_model_open(&r, configs[0], "q4", backend_open("cpu", 1, NULL), CONTEXT, 3);
     token_list ends = {0};
     client c = make_client(engine_new(m, 100, &ends, NULL), 3, CONTEXT - 30, 0);
     generate(&c);

@@ -18,6 +18,7 @@ typedef struct {
     twin twins[SEQUENCES];
     uint64_t seed;
     int compared;
+    bool alone; /* the last pass had one tree */
 } trial;
 
 static void fork_whole(sequence *to, const sequence *from) { assert_true(sequence_fork(to, from, from->length, NULL)); }
@@ -51,6 +52,9 @@ static void random_pass(trial *t) {
     int32_t outputs[MAX_PASS_ROWS];
     pass p = {.trees = trees, .n_trees = 1 + below(&t->seed, SEQUENCES), .outputs = outputs};
     int first = below(&t->seed, SEQUENCES), row = 0;
+    for (int i = 0; i < SEQUENCES; i++)
+        if (t->twins[i].tested.n_guesses && !sequence_can_rewind(&t->twins[i].tested)) first = i, p.n_trees = 1;
+    t->alone = p.n_trees == 1;
     for (int i = 0; i < p.n_trees; i++) {
         trees[i] = random_tree(t, &t->twins[(first + i) % SEQUENCES]);
         for (int end = row + trees[i].n_sure + trees[i].n_guesses; row < end; row++)
@@ -81,20 +85,24 @@ static void run_trial(const char *config, const char *quant, backend *b, uint64_
     random_model tested, plain;
     trial *t = calloc(1, sizeof *t);
     if (!t) abort();
-    t->tested = random_model_open(&tested, config, quant, b, 0);
-    t->plain = random_model_open(&plain, config, quant, backend_open("cpu", 1, NULL), 0);
+    t->tested = random_model_open(&tested, config, quant, b, 0, SEQUENCES + 1);
+    t->plain =
+        random_model_open(&plain, config, quant, backend_open("cpu", 1, NULL), 0, SEQUENCES * (MOST_GUESSES + 2));
     t->seed = seed;
     for (twin *w = t->twins; w < t->twins + SEQUENCES; w++) {
-        w->tested = sequence_new(&t->tested->pages), w->plain = sequence_new(&t->plain->pages);
+        w->tested = sequence_new(&t->tested->pools), w->plain = sequence_new(&t->plain->pools);
         for (int i = 0; i < MOST_GUESSES; i++) w->nodes[i] = w->plain;
     }
     while (t->twins[0].plain.length < TARGET_LENGTH) {
         random_pass(t);
         for (twin *w = t->twins; w < t->twins + SEQUENCES; w++)
-            if (w->tested.n_guesses == MOST_GUESSES || below(&t->seed, 4)) commit_some(t, w);
+            if (w->tested.n_guesses == MOST_GUESSES || !(t->alone || sequence_can_rewind(&w->tested)) ||
+                below(&t->seed, 3))
+                commit_some(t, w);
         twin *from = &t->twins[0], *to = &t->twins[1 + below(&t->seed, SEQUENCES - 1)];
         if (from->tested.n_guesses || below(&t->seed, 3)) continue;
-        int length = from->plain.length - below(&t->seed, MIN(from->plain.length, 70) + 1);
+        int length = from->plain.length;
+        if (sequence_can_rewind(&from->plain)) length -= below(&t->seed, MIN(length, 70) + 1);
         assert_true(sequence_fork(&to->tested, &from->tested, length, NULL));
         assert_true(sequence_fork(&to->plain, &from->plain, length, NULL));
     }
@@ -143,10 +151,10 @@ static void a_recorded_pass_can_be_replayed(void **state) {
     for (size_t c = 0; c < COUNT_OF(configs); c++) {
         random_model replayed, direct;
         deferred *d = (deferred *)deferred_open(1);
-        random_model_open(&replayed, configs[c], "q4", &d->base, 0);
-        random_model_open(&direct, configs[c], "q4", backend_open("cpu", 1, NULL), 0);
+        random_model_open(&replayed, configs[c], "q4", &d->base, 0, 1);
+        random_model_open(&direct, configs[c], "q4", backend_open("cpu", 1, NULL), 0, 1);
         flush(d);
-        sequence ours = sequence_new(&replayed.model->pages), theirs = sequence_new(&direct.model->pages);
+        sequence ours = sequence_new(&replayed.model->pools), theirs = sequence_new(&direct.model->pools);
         bytes recording = {0};
         for (int round = 0; round < 150; round++) {
             enqueue_round(replayed.model, &ours, (uint64_t)round);

@@ -30,8 +30,8 @@ static void check_type(const checkpoint *c, weight_type type) {
                             blocks->data + row % blocks->shape[0] * blocks->shape[1] + at);
     for (int row = 0; row < PANEL_ROWS; row++) {
         float ours[COLS], theirs[COLS];
-        weight_read_row(type, panel, COLS, row, ours);
-        weight_read_row(WEIGHT_F32, values->data, COLS, (int)(row % values->shape[0]), theirs);
+        weight_read_row(type, panel, false, COLS, row, ours);
+        weight_read_row(WEIGHT_F32, values->data, false, COLS, (int)(row % values->shape[0]), theirs);
         for (int i = 0; i < COLS; i++)
             if (ours[i] != theirs[i])
                 fail_msg("%s, row %d, column %d: %a is not %a", format->name, row, i, ours[i], theirs[i]);

@@ -41,15 +41,20 @@ static void angles_row(const void *job, int row, int thread) {
 
 void cpu_angles(backend *b, const op_angles *op) { cpu_run(b, angles_row, op, op->batch.n_rows); }
 
+static inline void turn(float *x, float *y, float cosine, float sine) {
+    float a = *x, b = *y;
+    *x = a * cosine - b * sine;
+    *y = b * cosine + a * sine;
+}
+
 static void norm_and_turn(const kernels *k, const op_attend *op, float *restrict x, buffer *norm, int row) {
     int n = op->n_pairs;
     const float *cosine = row_in(op->angles, row, 2 * n), *sine = cosine + n;
     if (norm) k->normalize(x, x, floats_in(norm), op->cache.head_dim, op->epsilon);
-    for (int i = 0; i < n; i++) {
-        float a = x[i], b = x[i + n];
-        x[i] = a * cosine[i] - b * sine[i];
-        x[i + n] = b * cosine[i] + a * sine[i];
-    }
+    if (op->adjacent_pairs)
+        for (int i = 0; i < n; i++) turn(&x[2 * i], &x[2 * i + 1], cosine[i], sine[i]);
+    else
+        for (int i = 0; i < n; i++) turn(&x[i], &x[i + n], cosine[i], sine[i]);
 }
 
 static void store_head(const void *job, int head, int thread) {
@@ -123,7 +128,7 @@ static void load_queries(const query_tile *t, attention_scratch *s) {
     float scale = 1 / sqrtf((float)dim);
     for (int q = 0; q < t->count; q++) {
         float *query = s->queries + q * dim;
-        memcpy(query, row_in(t->op->q, index_of(t, q), dim), (size_t)dim * sizeof *query);
+        memcpy(query, row_in(t->op->q, index_of(t, q), t->op->gated ? 2 * dim : dim), (size_t)dim * sizeof *query);
         norm_and_turn(t->k, t->op, query, t->op->q_norm, row_of(t, q));
         for (int i = 0; i < dim; i++) query[i] *= scale;
     }
@@ -224,6 +229,7 @@ static void store_outputs(const query_tile *t, const float *total) {
     for (int q = 0; q < t->count; q++, total += dim + EXTRAS) {
         float *out = row_in(t->op->out, index_of(t, q), dim), factor = 1 / total[dim + WEIGHT];
         for (int i = 0; i < dim; i++) out[i] = total[i] * factor;
+        if (t->op->gated) t->k->sigmoid_multiply(out, row_in(t->op->q, index_of(t, q), 2 * dim) + dim, dim);
     }
 }
 

@@ -1,5 +1,5 @@
 /* The CPU backend's memory and table. */
-#include "backend/cpu/cpu.h"
+#include "backend/cpu/panels.h"
 
 #include "base/system.h"
 
@@ -39,9 +39,29 @@ static void destroy(backend *b) {
     free(c);
 }
 
-static bool place(backend *b, matrix *m, const void *data) {
-    (void)b;
+typedef struct {
+    const matrix *from;
+    uint8_t *to;
+} repacking;
+
+static void repack_panel(const void *job, int panel, int thread) {
+    (void)thread;
+    const repacking *r = ((const cpu_job *)job)->op;
+    const matrix *m = r->from;
+    uint64_t at = weight_matrix_bytes(m->type, panel * PANEL_ROWS, m->cols);
+    ((const cpu_job *)job)
+        ->cpu->k.interleave(r->to + at, m->type, (const uint8_t *)m->data + at, weight_row_bytes(m->type, m->cols),
+                            panel_height(m, panel), m->cols);
+}
+
+static bool place(backend *b, matrix *m, const void *data, bool dense) {
     m->data = (buffer *)data;
+    if (!m->by_rows || !dense) return true;
+    buffer *panels = allocate(b, weight_matrix_bytes(m->type, m->rows, m->cols));
+    if (!panels) return false;
+    cpu_run(b, repack_panel, &(repacking){m, (uint8_t *)panels}, panel_count(m));
+    m->data = panels;
+    m->by_rows = false;
     return true;
 }
 

@@ -10,7 +10,7 @@ backend *cpu_open(int threads, weft_error *err);
 
 /* The rest is for the backend's own files. */
 
-enum { THREAD_SCRATCH_BYTES = 512 << 10, SHARED_SCRATCH_BYTES = 16 << 20 };
+enum { THREAD_SCRATCH_BYTES = 1 << 20, SHARED_SCRATCH_BYTES = 16 << 20 };
 
 typedef struct {
     backend base;
@@ -38,6 +38,9 @@ static inline void cpu_run(backend *b, thread_task *task, const void *op, int n_
 
 static inline float *floats_in(buffer *b) { return (float *)b; }
 static inline float *row_in(buffer *b, int row, int cols) { return floats_in(b) + (size_t)row * (size_t)cols; }
+
+/* The places of the `count` largest of n values, largest first; of equal values, the earlier. */
+void largest_values(int32_t *best, int count, const float *values, int n);
 
 #define DECLARE_OP(op) void cpu_##op(backend *b, const op_##op *arguments);
 FOR_EACH_OP(DECLARE_OP)

@@ -1,10 +1,10 @@
-/* The CPU's inner loops: a table filled with plain C, then overwritten by the best instruction set at hand.
+/* The CPU's inner loops: one table for each instruction set, chosen at run time.
  * Within one table, no result depends on how many tokens or rows a call is given. */
 #pragma once
 
+#include "backend/ops.h"
 #include "base/error.h"
 #include "base/half.h"
-#include "quant/weights.h"
 
 enum { TILE_TOKENS = 8, TILE_COLS = MAX_BLOCK_COLS, MAX_LANES = 16, Q4_PANEL_BLOCK = 34 * PANEL_ROWS };
 
@@ -38,6 +38,13 @@ typedef struct {
 
 typedef float panel_sums[PANEL_ROWS]; /* one token's outputs */
 
+typedef struct {
+    weight_type type;
+    int rows, cols;
+    const uint8_t *data;
+    const float *block_scales; /* of F8: those of these rows */
+} float_panel;
+
 /* c[row][0..width) += a[row][k] * b[k][0..width), for k = 0, 1, ... in turn. `width` is a multiple of MAX_LANES. */
 typedef struct {
     float *c;
@@ -46,6 +53,17 @@ typedef struct {
     int c_stride, a_stride, rows, depth, width;
     const half *next; /* the b of a later call, to prefetch */
 } half_product;
+
+/* One token's step of the delta rule on a strip of DELTA_STRIP value dims, with the state as [key dim][DELTA_STRIP]:
+ *     S = decay * from;  d = beta * (v - S'k);  to = S + k d';  out = to'q.     `to` may be `from`. */
+enum { DELTA_STRIP = MAX_LANES };
+typedef struct {
+    const float *from;
+    float *to, *out;
+    const float *q, *k, *v;
+    float decay, beta;
+    int key_dim;
+} delta_step;
 
 typedef struct {
     /* out = x / rms(x) * weight; may work in place. */
@@ -56,24 +74,39 @@ typedef struct {
     /* out[token] += the product, for up to TILE_TOKENS tokens, group by group. */
     void (*multiply_q4)(panel_sums *out, const uint8_t *panel, const input_group *x, int groups, int tokens,
                         lookahead ahead);
+    /* Puts `cols` columns of up to PANEL_ROWS plain rows into panel order; the last row stands in for missing ones. */
+    void (*interleave)(uint8_t *panel_blocks, weight_type type, const uint8_t *plain, size_t row_bytes, int rows,
+                       int cols);
     void (*unpack)(weight_tile *out, weight_type type, const uint8_t *panel_blocks, int groups);
     void (*multiply_tile)(panel_sums *out, weight_type type, const weight_tile *tile, const input_group *x, int groups,
                           int tokens, lookahead ahead);
     /* out[token][0..rows) = the product, for up to PANEL_ROWS rows of a float type and x[tokens][cols]. */
-    void (*multiply_floats)(panel_sums *out, weight_type type, const uint8_t *weights, int rows, int cols,
-                            const float *x, int tokens);
+    void (*multiply_floats)(panel_sums *out, const float_panel *weights, const float *x, int tokens);
 
     /* gate = silu(gate) * up; n is a multiple of MAX_LANES. */
     void (*silu_multiply)(float *gate, const float *up, int n);
+    /* x *= sigmoid(gate); n is a multiple of MAX_LANES. */
+    void (*sigmoid_multiply)(float *x, const float *gate, int n);
     /* x = exp(x - *largest); returns the sum. n is a multiple of MAX_LANES, and trailing -inf's change nothing. */
     float (*exponentiate)(float *x, int n, float *largest);
     void (*multiply_halves)(const half_product *p);
     /* As half_from_float; n is a multiple of MAX_LANES. */
     void (*to_halves)(half *out, const float *x, int n);
 
+    /* out = silu(the sum over taps of weights[tap * stride + i] * x[tap][i]); n is a multiple of MAX_LANES. */
+    void (*convolve)(float *out, const float *const x[CONV_TAPS], const float *weights, int stride, int n);
+    void (*delta_rule)(const delta_step *step);
+
     /* The exclusive or of all 32-bit words, read as `streams` (1, 2 or 4) parts at once; size is a multiple of 1024. */
     uint32_t (*read_memory)(const uint8_t *data, size_t size, int streams);
 } kernels;
+
+/* The table of a file that has a function of each name. */
+#define ALL_KERNELS                                                                                                    \
+    (kernels) {                                                                                                        \
+        normalize, round_inputs, multiply_q4, interleave, unpack, multiply_tile, multiply_floats, silu_multiply,       \
+            sigmoid_multiply, exponentiate, multiply_halves, to_halves, convolve, delta_rule, read_memory              \
+    }
 
 typedef enum { ISA_C, ISA_AVX2, ISA_AVX512, ISA_AVX512_VNNI, N_ISAS } instruction_set;
 

@@ -59,6 +59,15 @@ static void multiply_q4(panel_sums *out, const uint8_t *panel, const input_group
     }
 }
 
+static void interleave(uint8_t *panel_blocks, weight_type type, const uint8_t *plain, size_t row_bytes, int rows,
+                       int cols) {
+    const weight_format *format = &weight_formats[type];
+    for (int at = 0; at < cols / format->block_cols * format->block_bytes; at += format->block_bytes)
+        for (int row = 0; row < PANEL_ROWS; row++)
+            panel_put_block(type, panel_blocks + at * PANEL_ROWS, row,
+                            plain + (size_t)MIN(row, rows - 1) * row_bytes + at);
+}
+
 static void unpack(weight_tile *out, weight_type type, const uint8_t *panel_blocks, int groups) {
     const weight_format *format = &weight_formats[type];
     for (int col = 0; col < groups * GROUP_COLS; col += format->block_cols) {
@@ -99,22 +108,24 @@ static void multiply_tile(panel_sums *out, weight_type type, const weight_tile *
     }
 }
 
-static void multiply_floats(panel_sums *out, weight_type type, const uint8_t *weights, int rows, int cols,
-                            const float *x, int tokens) {
-    enum { PIECE = 512 };
-    for (int row = 0; row < rows; row++) {
+static void multiply_floats(panel_sums *out, const float_panel *w, const float *x, int tokens) {
+    for (int row = 0; row < w->rows; row++) {
         for (int t = 0; t < tokens; t++) out[t][row] = 0;
-        for (int col = 0; col < cols; col += PIECE) {
-            float piece[PIECE];
-            int n = MIN(PIECE, cols - col);
-            floats_read(type, weights + weight_row_bytes(type, row * cols + col), (size_t)n, piece);
-            for (int t = 0; t < tokens; t++) out[t][row] += dot(piece, x + t * cols + col, n);
+        for (int col = 0; col < w->cols; col += FP8_BLOCK) {
+            float piece[FP8_BLOCK], scale = w->block_scales ? w->block_scales[col / FP8_BLOCK] : 1;
+            int n = MIN(FP8_BLOCK, w->cols - col);
+            floats_read(w->type, w->data + weight_row_bytes(w->type, row * w->cols + col), (size_t)n, piece);
+            for (int t = 0; t < tokens; t++) out[t][row] += dot(piece, x + t * w->cols + col, n) * scale;
         }
     }
 }
 
 static void silu_multiply(float *gate, const float *up, int n) {
     for (int i = 0; i < n; i++) gate[i] = gate[i] / (1 + expf(-gate[i])) * up[i];
+}
+
+static void sigmoid_multiply(float *x, const float *gate, int n) {
+    for (int i = 0; i < n; i++) x[i] /= 1 + expf(-gate[i]);
 }
 
 static float exponentiate(float *x, int n, float *largest) {
@@ -142,6 +153,27 @@ static void to_halves(half *out, const float *x, int n) {
     for (int i = 0; i < n; i++) out[i] = half_from_float(x[i]);
 }
 
+static void convolve(float *out, const float *const x[CONV_TAPS], const float *weights, int stride, int n) {
+    for (int i = 0; i < n; i++) {
+        float sum = 0;
+        for (int tap = 0; tap < CONV_TAPS; tap++) sum += weights[tap * stride + i] * x[tap][i];
+        out[i] = sum / (1 + expf(-sum));
+    }
+}
+
+static void delta_rule(const delta_step *s) {
+    float change[DELTA_STRIP] = {0}, out[DELTA_STRIP] = {0}, row[DELTA_STRIP];
+    for (int k = 0; k < s->key_dim; k++)
+        for (int i = 0; i < DELTA_STRIP; i++) change[i] += s->from[k * DELTA_STRIP + i] * s->k[k];
+    for (int i = 0; i < DELTA_STRIP; i++) change[i] = s->beta * (s->v[i] - s->decay * change[i]);
+    for (int k = 0; k < s->key_dim; k++) {
+        for (int i = 0; i < DELTA_STRIP; i++) row[i] = s->decay * s->from[k * DELTA_STRIP + i] + s->k[k] * change[i];
+        for (int i = 0; i < DELTA_STRIP; i++) out[i] += row[i] * s->q[k];
+        memcpy(s->to + k * DELTA_STRIP, row, sizeof row);
+    }
+    memcpy(s->out, out, sizeof out);
+}
+
 static uint32_t read_memory(const uint8_t *data, size_t size, int streams) {
     (void)streams;
     uint32_t all = 0;
@@ -149,7 +181,4 @@ static uint32_t read_memory(const uint8_t *data, size_t size, int streams) {
     return all;
 }
 
-void kernels_fill_c(kernels *k) {
-    *k = (kernels){normalize,     round_inputs, multiply_q4,     unpack,    multiply_tile, multiply_floats,
-                   silu_multiply, exponentiate, multiply_halves, to_halves, read_memory};
-}
+void kernels_fill_c(kernels *k) { *k = ALL_KERNELS; }

@@ -4,13 +4,17 @@
 
 _Static_assert(2 * sizeof(float) * (MAX_HIDDEN + MAX_BLOCK_COLS) <= THREAD_SCRATCH_BYTES, "embed_row");
 
+static void read_row(const matrix *m, int row, float *out) {
+    weight_read_row(m->type, (const uint8_t *)m->data, m->by_rows, m->cols, row, out);
+}
+
 static void embed_row(const void *job, int row, int thread) {
     const op_embed *op = ((const cpu_job *)job)->op;
     int token = ((const batch_row *)op->batch.rows)[row].token, cols = op->table.cols;
     float *values = cpu_scratch(((const cpu_job *)job)->cpu, thread), *more = values + ROUND_UP(cols, MAX_BLOCK_COLS);
-    weight_read_row(op->table.type, (const uint8_t *)op->table.data, cols, token, values);
+    read_row(&op->table, token, values);
     if (op->remainder.data) {
-        weight_read_row(op->remainder.type, (const uint8_t *)op->remainder.data, cols, token, more);
+        read_row(&op->remainder, token, more);
         for (int i = 0; i < ROUND_UP(cols, GROUP_COLS); i++) values[i] += more[i];
     }
     if (op->channel_scales) {
@@ -34,16 +38,6 @@ static void prepare_row(const void *job, int row, int thread) {
 
 void cpu_prepare(backend *b, const op_prepare *op) { cpu_run(b, prepare_row, op, op->out.n_rows); }
 
-static void store_panel(buffer *out, const matrix *m, int panel, panel_sums *sums, int tokens, bool add) {
-    int rows = panel_height(m, panel);
-    for (int t = 0; t < tokens; t++) {
-        float *to = row_in(out, t, m->rows) + panel * PANEL_ROWS;
-        if (add)
-            for (int row = 0; row < rows; row++) to[row] += sums[t][row];
-        else memcpy(to, sums[t], (size_t)rows * sizeof *to);
-    }
-}
-
 static void multiply_panel(const void *job, int panel, int thread) {
     const cpu *c = ((const cpu_job *)job)->cpu;
     const op_multiply *op = ((const cpu_job *)job)->op;
@@ -51,7 +45,7 @@ static void multiply_panel(const void *job, int panel, int thread) {
     while (panel >= panel_count(&op->matrices[i])) panel -= panel_count(&op->matrices[i++]);
     panel_sums *sums = cpu_scratch(c, thread);
     panel_product(&c->k, sums, &op->matrices[i], panel, &op->in, 0, op->in.n_rows);
-    store_panel(op->out[i], &op->matrices[i], panel, sums, op->in.n_rows, op->add);
+    panel_store(op->out[i], &op->matrices[i], panel, sums, op->in.n_rows, op->add);
 }
 
 void cpu_multiply(backend *b, const op_multiply *op) {
@@ -62,32 +56,29 @@ void cpu_multiply(backend *b, const op_multiply *op) {
 
 static void gated_panel(const void *job, int panel, int thread) {
     const cpu *c = ((const cpu_job *)job)->cpu;
-    const op_gated *op = ((const cpu_job *)job)->op;
-    int tokens = op->in.n_rows;
-    panel_sums *gate = cpu_scratch(c, thread), *up = gate + tokens;
-    panel_product(&c->k, gate, &op->gate, panel, &op->in, 0, tokens);
-    panel_product(&c->k, up, &op->up, panel, &op->in, 0, tokens);
-    c->k.silu_multiply((float *)gate, (const float *)up, tokens * PANEL_ROWS);
-    store_panel(op->out, &op->gate, panel, gate, tokens, false);
+    panel_gated(&c->k, cpu_scratch(c, thread), ((const cpu_job *)job)->op, panel);
 }
 
 void cpu_gated(backend *b, const op_gated *op) { cpu_run(b, gated_panel, op, panel_count(&op->gate)); }
 
 static int32_t *shortlist_of(const cpu *c, int row) { return (int32_t *)c->shared_scratch + row * REFINED_LOGITS; }
 
+void largest_values(int32_t *best, int count, const float *values, int n) {
+    float worst = 0;
+    for (int i = 0; i < n; i++) {
+        if (i >= count && !(values[i] > worst)) continue;
+        int last = MIN(i, count - 1), at = last;
+        for (; at > 0 && values[i] > values[best[at - 1]]; at--) best[at] = best[at - 1];
+        best[at] = i;
+        worst = values[best[last]];
+    }
+}
+
 static void shortlist_row(const void *job, int row, int thread) {
     (void)thread;
     const op_refine *op = ((const cpu_job *)job)->op;
-    const float *logits = row_in(op->logits, row, op->remainder.rows);
-    int32_t *best = shortlist_of(((const cpu_job *)job)->cpu, row);
-    float worst = 0;
-    for (int token = 0; token < op->remainder.rows; token++) {
-        if (token >= REFINED_LOGITS && !(logits[token] > worst)) continue;
-        int last = MIN(token, REFINED_LOGITS - 1), at = last;
-        for (; at > 0 && logits[token] > logits[best[at - 1]]; at--) best[at] = best[at - 1];
-        best[at] = token;
-        worst = logits[best[last]];
-    }
+    int n = op->remainder.rows;
+    largest_values(shortlist_of(((const cpu_job *)job)->cpu, row), REFINED_LOGITS, row_in(op->logits, row, n), n);
 }
 
 static void refine_logit(const void *job, int item, int thread) {
@@ -109,5 +100,6 @@ void cpu_sum_squares(backend *b, const op_sum_squares *op) {
     for (int row = 0; row < op->in.n_rows; row++) {
         const float *x = row_in(op->in.floats, row, op->in.cols);
         for (int i = 0; i < op->in.cols; i++) floats_in(op->sums)[i] += x[i] * x[i];
+        floats_in(op->sums)[op->in.cols]++;
     }
 }

@@ -29,21 +29,27 @@ static void q4_product(const kernels *k, panel_sums *out, const uint8_t *panel, 
                        look_ahead(panel, (size_t)groups * Q4_PANEL_BLOCK, groups, t / TILE_TOKENS, sweeps));
 }
 
-static void tiled_product(const kernels *k, panel_sums *out, weight_type type, const uint8_t *panel,
+static void tiled_product(const kernels *k, panel_sums *out, const matrix *m, const uint8_t *panel, int rows,
                           const activations *in, int first, int count) {
     int sweeps = CEIL_DIV(count, TILE_TOKENS);
-    for (int col = 0; col < in->cols; col += TILE_COLS) {
-        int groups = CEIL_DIV(MIN(TILE_COLS, in->cols - col), GROUP_COLS);
-        size_t size = weight_row_bytes(type, groups * GROUP_COLS) * PANEL_ROWS;
+    size_t row_bytes = weight_row_bytes(m->type, m->cols), done = 0;
+    for (int col = 0; col < m->cols; col += TILE_COLS) {
+        int groups = CEIL_DIV(MIN(TILE_COLS, m->cols - col), GROUP_COLS);
+        size_t size = weight_row_bytes(m->type, groups * GROUP_COLS) * PANEL_ROWS;
+        _Alignas(64) uint8_t interleaved[2 * TILE_COLS * PANEL_ROWS];
         weight_tile tile;
-        k->unpack(&tile, type, panel, groups);
+        if (m->by_rows)
+            k->interleave(interleaved, m->type, panel + done / PANEL_ROWS, row_bytes, rows, groups * GROUP_COLS);
+        k->unpack(&tile, m->type, m->by_rows ? interleaved : panel + done, groups);
         for (int t = 0; t < count; t += TILE_TOKENS) {
-            lookahead ahead = look_ahead(panel, size, groups, t / TILE_TOKENS, sweeps);
+            lookahead ahead = look_ahead(panel + done, size, groups, t / TILE_TOKENS, sweeps);
             if (sweeps == 1) ahead.offset += size; /* this tile has been read already */
-            k->multiply_tile(out + t, type, &tile, groups_of(in, first + t) + col / GROUP_COLS * TILE_TOKENS, groups,
+            if (m->by_rows)
+                ahead.offset += row_bytes * PANEL_ROWS - size - (sweeps == 1) * PREFETCH_DISTANCE; /* the next panel */
+            k->multiply_tile(out + t, m->type, &tile, groups_of(in, first + t) + col / GROUP_COLS * TILE_TOKENS, groups,
                              MIN(TILE_TOKENS, count - t), ahead);
         }
-        panel += size;
+        done += size;
     }
 }
 
@@ -52,10 +58,36 @@ void panel_product(const kernels *k, panel_sums *out, const matrix *m, int panel
     const uint8_t *weights = (const uint8_t *)m->data + weight_matrix_bytes(m->type, panel * PANEL_ROWS, m->cols);
     int rows = panel_height(m, panel);
     memset(out, 0, (size_t)count * sizeof *out);
-    if (m->type == WEIGHT_Q4) q4_product(k, out, weights, in, first, count);
-    else if (!weight_is_float(m->type)) tiled_product(k, out, m->type, weights, in, first, count);
-    else k->multiply_floats(out, m->type, weights, rows, m->cols, row_in(in->floats, first, in->cols), count);
+    if (m->type == WEIGHT_Q4) {
+        q4_product(k, out, weights, in, first, count);
+    } else if (!weight_is_float(m->type)) {
+        tiled_product(k, out, m, weights, rows, in, first, count);
+    } else {
+        float_panel w = {m->type, rows, m->cols, weights, NULL};
+        if (m->block_scales)
+            w.block_scales = row_in(m->block_scales, panel * PANEL_ROWS / FP8_BLOCK, CEIL_DIV(m->cols, FP8_BLOCK));
+        k->multiply_floats(out, &w, row_in(in->floats, first, in->cols), count);
+    }
     if (!m->bias) return;
     for (int t = 0; t < count; t++)
         for (int row = 0; row < rows; row++) out[t][row] += floats_in(m->bias)[panel * PANEL_ROWS + row];
+}
+
+void panel_store(buffer *out, const matrix *m, int panel, panel_sums *sums, int tokens, bool add) {
+    int rows = panel_height(m, panel);
+    for (int t = 0; t < tokens; t++) {
+        float *to = row_in(out, t, m->rows) + panel * PANEL_ROWS;
+        if (add)
+            for (int row = 0; row < rows; row++) to[row] += sums[t][row];
+        else memcpy(to, sums[t], (size_t)rows * sizeof *to);
+    }
+}
+
+void panel_gated(const kernels *k, panel_sums *scratch, const op_gated *op, int panel) {
+    int tokens = op->in.n_rows;
+    panel_sums *gate = scratch, *up = gate + tokens;
+    panel_product(k, gate, &op->gate, panel, &op->in, 0, tokens);
+    panel_product(k, up, &op->up, panel, &op->in, 0, tokens);
+    k->silu_multiply((float *)gate, (const float *)up, tokens * PANEL_ROWS);
+    panel_store(op->out, &op->gate, panel, gate, tokens, false);
 }

@@ -19,3 +19,9 @@ void round_token(const kernels *k, const activations *out, int token, const floa
  * of TILE_TOKENS. */
 void panel_product(const kernels *k, panel_sums *out, const matrix *m, int panel, const activations *in, int first,
                    int count);
+
+/* Sets, or adds to, the panel's columns of out[tokens][m->rows]. */
+void panel_store(buffer *out, const matrix *m, int panel, panel_sums *sums, int tokens, bool add);
+
+/* One panel of op_gated. */
+void panel_gated(const kernels *k, panel_sums *scratch, const op_gated *op, int panel);

@@ -27,6 +27,15 @@ INLINE void i_store_bytes(void *at, ints x) {
     _mm_storel_epi64(at, _mm_packs_epi16(words, words));
 }
 
+/* Sixteen bytes at `at` of rows 0, 4, ... */
+INLINE ints i_load_quarters(const uint8_t *const *row, size_t at) {
+    return _mm256_loadu2_m128i((const __m128i *)(row[4] + at), (const __m128i *)(row[0] + at));
+}
+
+INLINE floats f_load_e4m3_over_256(const void *at) {
+    return _mm256_cvtph_ps(_mm_slli_epi16(_mm_cvtepi8_epi16(_mm_loadl_epi64(at)), 7) & _mm_set1_epi16(~0x4000));
+}
+
 /* The same 16 bytes, again and again. */
 INLINE ints i_repeat(const void *at) { return _mm256_broadcastsi128_si256(_mm_loadu_si128(at)); }
 

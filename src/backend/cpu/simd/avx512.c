@@ -2,4 +2,4 @@
 
 #include "backend/cpu/simd/table.h"
 
-void kernels_fill_avx512(kernels *k) { fill_table(k); }
+void kernels_fill_avx512(kernels *k) { *k = ALL_KERNELS; }

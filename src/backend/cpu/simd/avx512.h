@@ -25,6 +25,19 @@ INLINE void f_store_halves(void *at, floats x) {
 }
 INLINE void i_store_bytes(void *at, ints x) { _mm_storeu_si128(at, _mm512_cvtsepi32_epi8(x)); }
 
+/* Sixteen bytes at `at` of rows 0, 4, ... */
+INLINE ints i_load_quarters(const uint8_t *const *row, size_t at) {
+    ints x = _mm512_castsi128_si512(_mm_loadu_si128((const __m128i *)(row[0] + at)));
+    x = _mm512_inserti32x4(x, _mm_loadu_si128((const __m128i *)(row[4] + at)), 1);
+    x = _mm512_inserti32x4(x, _mm_loadu_si128((const __m128i *)(row[8] + at)), 2);
+    return _mm512_inserti32x4(x, _mm_loadu_si128((const __m128i *)(row[12] + at)), 3);
+}
+
+INLINE floats f_load_e4m3_over_256(const void *at) {
+    return _mm512_cvtph_ps(_mm256_slli_epi16(_mm256_cvtepi8_epi16(_mm_loadu_si128(at)), 7) &
+                           _mm256_set1_epi16(~0x4000));
+}
+
 /* The same 16 bytes, again and again. */
 INLINE ints i_repeat(const void *at) { return _mm512_broadcast_i32x4(_mm_loadu_si128(at)); }
 

@@ -79,11 +79,14 @@ static void round_inputs(input_group *out, const float *x, const float *channel_
     }
 }
 
+INLINE floats f_silu(floats x) { return x / (1.0f + f_exp(-x)); }
+
 static void silu_multiply(float *gate, const float *up, int n) {
-    for (int i = 0; i < n; i += LANES) {
-        floats x = f_load(gate + i);
-        f_store(gate + i, x / (1.0f + f_exp(-x)) * f_load(up + i));
-    }
+    for (int i = 0; i < n; i += LANES) f_store(gate + i, f_silu(f_load(gate + i)) * f_load(up + i));
+}
+
+static void sigmoid_multiply(float *x, const float *gate, int n) {
+    for (int i = 0; i < n; i += LANES) f_store(x + i, f_load(x + i) / (1.0f + f_exp(-f_load(gate + i))));
 }
 
 static float exponentiate(float *x, int n, float *largest) {

@@ -3,59 +3,58 @@
 
 enum { FLOAT_TOKENS = 6, FLOAT_ROWS = REGISTERS / 8, STRIP_VECTORS = 64 / LANES };
 
-INLINE floats load_weights(weight_type TYPE, const uint8_t *row, int col) {
+INLINE floats load_weights(weight_type TYPE, const float_panel *w, const uint8_t *row, int col) {
     if (TYPE == WEIGHT_F32) return f_load(row + 4 * col);
+    if (TYPE == WEIGHT_F8) return f_load_e4m3_over_256(row + col) * (256 * w->block_scales[col / FP8_BLOCK]);
     return TYPE == WEIGHT_F16 ? f_load_halves(row + 2 * col) : as_floats(i_left(i_load_u16(row + 2 * col), 16));
 }
 
 /* Rows first..first + FLOAT_ROWS; those past the last repeat it. */
-INLINE void float_tile(int T, weight_type TYPE, panel_sums *out, const uint8_t *weights, int first, int rows, int cols,
-                       const float *x) {
-    const size_t size = TYPE == WEIGHT_F32 ? 4 : 2, row_bytes = size * (size_t)cols;
+INLINE void float_tile(int T, weight_type TYPE, panel_sums *out, const float_panel *w, int first, const float *x) {
+    const int cols = w->cols, whole = cols - cols % LANES;
+    const size_t size = TYPE == WEIGHT_F32 ? 4 : TYPE == WEIGHT_F8 ? 1 : 2, row_bytes = size * (size_t)cols;
     const uint8_t *row[FLOAT_ROWS];
     floats sums[FLOAT_TOKENS][FLOAT_ROWS];
-    EACH (r, FLOAT_ROWS) row[r] = weights + (size_t)MIN(first + r, rows - 1) * row_bytes;
+    EACH (r, FLOAT_ROWS) row[r] = w->data + (size_t)MIN(first + r, w->rows - 1) * row_bytes;
     EACH (t, T)
         EACH (r, FLOAT_ROWS) sums[t][r] = f_all(0);
-    int whole = cols - cols % LANES;
     for (int col = 0; col < whole; col += LANES) {
-        floats w[FLOAT_ROWS];
-        EACH (r, FLOAT_ROWS) w[r] = load_weights(TYPE, row[r], col);
+        floats values[FLOAT_ROWS];
+        EACH (r, FLOAT_ROWS) values[r] = load_weights(TYPE, w, row[r], col);
         if (T == 1)
             EACH (r, FLOAT_ROWS) prefetch(row[r], FLOAT_ROWS * row_bytes + size * (size_t)col);
         EACH (t, T) {
             floats in = f_load(x + t * cols + col);
             __asm__("" : "+v"(in)); /* load it once */
-            EACH (r, FLOAT_ROWS) sums[t][r] = f_fma(w[r], in, sums[t][r]);
+            EACH (r, FLOAT_ROWS) sums[t][r] = f_fma(values[r], in, sums[t][r]);
         }
     }
     EACH (t, T)
         EACH (r, FLOAT_ROWS) out[t][first + r] = f_sum(sums[t][r]);
 }
 
-INLINE void float_panel(weight_type TYPE, panel_sums *out, const uint8_t *weights, int rows, int cols, const float *x,
-                        int tokens) {
+INLINE void float_product(weight_type TYPE, panel_sums *out, const float_panel *w, const float *x, int tokens) {
     for (int t = 0; t < tokens;) {
         int n = tokens - t >= FLOAT_TOKENS ? FLOAT_TOKENS : MIN(tokens - t, 2);
-        for (int first = 0; first < rows; first += FLOAT_ROWS) {
-            if (n == FLOAT_TOKENS) float_tile(FLOAT_TOKENS, TYPE, out + t, weights, first, rows, cols, x + t * cols);
-            else if (n == 2) float_tile(2, TYPE, out + t, weights, first, rows, cols, x + t * cols);
-            else float_tile(1, TYPE, out + t, weights, first, rows, cols, x + t * cols);
+        for (int first = 0; first < w->rows; first += FLOAT_ROWS) {
+            if (n == FLOAT_TOKENS) float_tile(FLOAT_TOKENS, TYPE, out + t, w, first, x + t * w->cols);
+            else if (n == 2) float_tile(2, TYPE, out + t, w, first, x + t * w->cols);
+            else float_tile(1, TYPE, out + t, w, first, x + t * w->cols);
         }
         t += n;
     }
 }
 
-static void multiply_floats(panel_sums *out, weight_type type, const uint8_t *weights, int rows, int cols,
-                            const float *x, int tokens) {
-    if (type == WEIGHT_F32) float_panel(WEIGHT_F32, out, weights, rows, cols, x, tokens);
-    else if (type == WEIGHT_F16) float_panel(WEIGHT_F16, out, weights, rows, cols, x, tokens);
-    else float_panel(WEIGHT_BF16, out, weights, rows, cols, x, tokens);
-    for (int col = cols - cols % LANES; col < cols; col++) {
-        for (int row = 0; row < rows; row++) {
-            float weight;
-            floats_read(type, weights + weight_row_bytes(type, row * cols + col), 1, &weight);
-            for (int t = 0; t < tokens; t++) out[t][row] += weight * x[t * cols + col];
+static void multiply_floats(panel_sums *out, const float_panel *w, const float *x, int tokens) {
+    if (w->type == WEIGHT_F32) float_product(WEIGHT_F32, out, w, x, tokens);
+    else if (w->type == WEIGHT_F16) float_product(WEIGHT_F16, out, w, x, tokens);
+    else if (w->type == WEIGHT_F8) float_product(WEIGHT_F8, out, w, x, tokens);
+    else float_product(WEIGHT_BF16, out, w, x, tokens);
+    for (int col = w->cols - w->cols % LANES; col < w->cols; col++) {
+        for (int row = 0; row < w->rows; row++) {
+            float weight, scale = w->block_scales ? w->block_scales[col / FP8_BLOCK] : 1;
+            floats_read(w->type, w->data + weight_row_bytes(w->type, row * w->cols + col), 1, &weight);
+            for (int t = 0; t < tokens; t++) out[t][row] += weight * scale * x[t * w->cols + col];
         }
     }
 }

@@ -1,0 +1,144 @@
+/* A mixture of experts. Rows are sorted by expert, so that each expert is one small dense product. */
+#include "backend/cpu/panels.h"
+
+/* The rows that chose one expert. */
+typedef struct {
+    const expert *weights;
+    activations in, hidden;
+    buffer *out;
+    int end_panel; /* of its gate, counted over all groups */
+} expert_group;
+
+typedef struct {
+    int expert, place; /* within its group */
+    float weight;
+} choice;
+
+typedef struct {
+    const op_experts *op;
+    int n_choices, n_groups; /* choices for each row */
+    choice choices[MAX_PASS_ROWS * MAX_CHOICES];
+    int group_of[MAX_EXPERTS + 1];
+    expert_group groups[MAX_EXPERTS + 1];
+} routing;
+_Static_assert(sizeof(routing) <= SHARED_SCRATCH_BYTES, "scratch");
+
+static routing *routing_of(const void *job) { return ((const cpu_job *)job)->cpu->shared_scratch; }
+static const kernels *kernels_of(const void *job) { return &((const cpu_job *)job)->cpu->k; }
+static const expert_group *group_of(const routing *r, const choice *c) { return &r->groups[r->group_of[c->expert]]; }
+
+static void route_row(const void *job, int row, int thread) {
+    (void)thread;
+    routing *r = routing_of(job);
+    const op_experts *op = r->op;
+    const float *logits = row_in(op->router_logits, row, op->n_experts);
+    choice *choices = r->choices + row * r->n_choices;
+    int32_t best[MAX_CHOICES];
+    largest_values(best, op->n_chosen, logits, op->n_experts);
+    float total = 0;
+    for (int i = 0; i < (op->renormalize ? op->n_chosen : op->n_experts); i++)
+        total += expf(logits[op->renormalize ? best[i] : i] - logits[best[0]]);
+    for (int i = 0; i < op->n_chosen; i++)
+        choices[i] = (choice){best[i], 0, expf(logits[best[i]] - logits[best[0]]) / total};
+    if (op->shared_logits)
+        choices[op->n_chosen] = (choice){op->n_experts, 0, 1 / (1 + expf(-floats_in(op->shared_logits)[row]))};
+}
+
+static buffer *carve(buffer **work, uint64_t size) {
+    buffer *piece = *work;
+    *work = buffer_at(piece, size);
+    return piece;
+}
+
+static activations carve_activations(buffer **work, int n_rows, int cols, bool rounded) {
+    activations a = {n_rows, cols, carve(work, sizeof(float) * (uint64_t)n_rows * (uint64_t)cols), NULL};
+    if (rounded)
+        a.rounded =
+            carve(work, sizeof(input_group) * (uint64_t)(ROUND_UP(n_rows, TILE_TOKENS) * CEIL_DIV(cols, GROUP_COLS)));
+    return a;
+}
+
+static void form_groups(routing *r) {
+    const op_experts *op = r->op;
+    int counts[MAX_EXPERTS + 1] = {0}, panels = 0;
+    for (choice *c = r->choices; c < r->choices + op->in.n_rows * r->n_choices; c++) c->place = counts[c->expert]++;
+    buffer *work = op->work;
+    r->n_groups = 0;
+    for (int e = 0; e <= op->n_experts; e++) {
+        if (!counts[e]) continue;
+        const expert *w = (const expert *)op->experts + e;
+        expert_group *g = &r->groups[r->group_of[e] = r->n_groups++];
+        g->weights = w;
+        g->in = carve_activations(&work, counts[e], op->in.cols, op->in.rounded);
+        g->hidden = carve_activations(&work, counts[e], w->gate.rows, !weight_is_float(w->down.type));
+        g->out = g->in.floats; /* free by then */
+        g->end_panel = panels += panel_count(&w->gate);
+    }
+}
+
+static void gather_row(const void *job, int row, int thread) {
+    (void)thread;
+    const routing *r = routing_of(job);
+    const activations *in = &r->op->in;
+    for (const choice *c = r->choices + row * r->n_choices, *end = c + r->n_choices; c < end; c++) {
+        const expert_group *g = group_of(r, c);
+        if (weight_is_float(g->weights->gate.type) || weight_is_float(g->weights->up.type))
+            memcpy(row_in(g->in.floats, c->place, in->cols), row_in(in->floats, row, in->cols),
+                   sizeof(float) * (size_t)in->cols);
+        if (!in->rounded) continue;
+        input_group *to = groups_of(&g->in, c->place), *from = groups_of(in, row);
+        for (int i = 0; i < CEIL_DIV(in->cols, GROUP_COLS); i++) to[i * TILE_TOKENS] = from[i * TILE_TOKENS];
+    }
+}
+
+static void gate_panel(const void *job, int panel, int thread) {
+    const routing *r = routing_of(job);
+    const expert_group *g = r->groups;
+    while (panel >= g->end_panel) g++;
+    panel_gated(kernels_of(job), cpu_scratch(((const cpu_job *)job)->cpu, thread),
+                &(op_gated){g->in, g->weights->gate, g->weights->up, g->hidden.floats},
+                panel - g->end_panel + panel_count(&g->weights->gate));
+}
+
+static void round_group_inputs(const void *job, int group, int thread) {
+    (void)thread;
+    const expert_group *g = &routing_of(job)->groups[group];
+    const activations *hidden = &g->hidden;
+    if (g->weights->squares) cpu_sum_squares(NULL, &(op_sum_squares){*hidden, g->weights->squares});
+    for (int row = 0; hidden->rounded && row < hidden->n_rows; row++)
+        round_token(kernels_of(job), hidden, row, row_in(hidden->floats, row, hidden->cols),
+                    floats_in(g->weights->channel_scales));
+}
+
+static void down_panel(const void *job, int item, int thread) {
+    const routing *r = routing_of(job);
+    int panels = CEIL_DIV(r->op->in.cols, PANEL_ROWS);
+    const expert_group *g = &r->groups[item / panels];
+    panel_sums *sums = cpu_scratch(((const cpu_job *)job)->cpu, thread);
+    panel_product(kernels_of(job), sums, &g->weights->down, item % panels, &g->hidden, 0, g->hidden.n_rows);
+    panel_store(g->out, &g->weights->down, item % panels, sums, g->hidden.n_rows, false);
+}
+
+static void combine_row(const void *job, int row, int thread) {
+    (void)thread;
+    const routing *r = routing_of(job);
+    int cols = r->op->in.cols;
+    float *restrict out = row_in(r->op->out, row, cols);
+    for (const choice *c = r->choices + row * r->n_choices, *end = c + r->n_choices; c < end; c++) {
+        const float *result = row_in(group_of(r, c)->out, c->place, cols);
+        for (int i = 0; i < cols; i++) out[i] += c->weight * result[i];
+    }
+}
+
+void cpu_experts(backend *b, const op_experts *op) {
+    routing *r = ((cpu *)b)->shared_scratch;
+    r->op = op;
+    r->n_choices = op->n_chosen + (op->shared_logits != NULL);
+    cpu_run(b, route_row, op, op->in.n_rows);
+    form_groups(r);
+    cpu_run(b, gather_row, op, op->in.n_rows);
+    cpu_run(b, gate_panel, op, r->groups[r->n_groups - 1].end_panel);
+    cpu_run(b, round_group_inputs, op, r->n_groups);
+    cpu_run(b, down_panel, op, r->n_groups * CEIL_DIV(op->in.cols, PANEL_ROWS));
+    cpu_run(b, combine_row, op, op->in.n_rows);
+}
