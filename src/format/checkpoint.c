@@ -1,5 +1,6 @@
 #include "format/checkpoint.h"
 
+#include "format/gguf.h"
 #include "format/safetensors.h"
 
 #include <stdlib.h>
@@ -36,27 +37,35 @@ bool checkpoint_sort(checkpoint *c, weft_error *err) {
 }
 
 static bool read_files(checkpoint *c, weft_error *err) {
-    const char *ending = strrchr(c->name, '.');
-    if (is_file(c->name) && (!ending || strcmp(ending, ".json") != 0))
-        return FAIL(err, WEFT_ERR_UNSUPPORTED, "%s is a single file; name a folder with config.json and safetensors",
-                    c->name);
+    if (c->gguf) return gguf_read_files(c, err) && gguf_translate(c, err);
     if (!is_folder(c->name)) return (c->config = json_read_file(&c->memory, c->name, err));
     path config = path_format("%s/config.json", c->name);
     if (!is_file(config.text))
-        return FAIL(err, WEFT_ERR_NOT_FOUND, "%s has no config.json; name the folder that holds the model's files",
-                    c->name);
+        return FAIL(err, WEFT_ERR_NOT_FOUND,
+                    "%s has no config.json; name the folder that holds the model's files, or a .gguf file", c->name);
     c->config = json_read_file(&c->memory, config.text, err);
     return c->config && safetensors_read_folder(c, err) && checkpoint_sort(c, err);
 }
 
-checkpoint *checkpoint_open(const char *name, weft_error *err) {
+static bool read_text(checkpoint *c, weft_error *err) { return !c->gguf || gguf_read_files(c, err); }
+
+bool checkpoint_is_gguf(const char *name) {
+    const char *ending = strrchr(name, '.');
+    return is_file(name) && (!ending || strcmp(ending, ".json") != 0);
+}
+
+static checkpoint *open_with(const char *name, bool (*read)(checkpoint *, weft_error *), weft_error *err) {
     checkpoint *c = calloc(1, sizeof *c);
     if (!c) return NULL_MEMORY(err);
     c->name = arena_copy(&c->memory, name, strlen(name));
-    if (c->name ? read_files(c, err) : FAIL_MEMORY(err)) return c;
+    c->gguf = checkpoint_is_gguf(name);
+    if (c->name ? read(c, err) : FAIL_MEMORY(err)) return c;
     checkpoint_close(c);
     return NULL;
 }
+
+checkpoint *checkpoint_open(const char *name, weft_error *err) { return open_with(name, read_files, err); }
+checkpoint *checkpoint_open_text(const char *name, weft_error *err) { return open_with(name, read_text, err); }
 
 void checkpoint_close(checkpoint *c) {
     if (!c) return;

@@ -19,7 +19,7 @@ typedef struct {
     const char *name; /* the path that was opened */
     bool gguf;        /* then `name` is a file, and some values differ from those of safetensors (docs/gguf.md) */
     const json *config;
-    const json *metadata; /* of the first weight file; may be NULL */
+    const json *metadata; /* of the first weight file, or a GGUF's keys; may be NULL */
     tensor *tensors;      /* sorted by name; none when a config file was opened on its own */
     size_t n_tensors;
     mapping *files;
@@ -30,6 +30,10 @@ typedef struct {
 /* Opens a folder that holds config.json and safetensors, a GGUF file (any part of a split one), or a config file
  * alone. */
 checkpoint *checkpoint_open(const char *name, weft_error *err);
+/* Opens only as much as the tokenizer and the chat template need, whatever the model's architecture. */
+checkpoint *checkpoint_open_text(const char *name, weft_error *err);
+/* Whether those two take `name` for a GGUF file, as they do any file but a config. */
+bool checkpoint_is_gguf(const char *name);
 void checkpoint_close(checkpoint *c);
 
 const tensor *checkpoint_find(const checkpoint *c, const char *name);

@@ -1,0 +1,24 @@
+/* The GGUF format: typed keys, a table of tensors, then the tensors' bytes (docs/gguf.md). */
+#pragma once
+
+#include "format/checkpoint.h"
+
+/* Adds the tensors of one file of `file_size` bytes under GGUF's own names, and gives its keys as one JSON object.
+ * `start` may be only the beginning of the file; then the tensors have no data. */
+bool gguf_parse(checkpoint *c, mapping start, uint64_t file_size, const json **metadata, weft_error *err);
+
+/* The same for the file c->name and, if it is split, its other parts. Sets c->metadata. */
+bool gguf_read_files(checkpoint *c, weft_error *err);
+
+/* Makes c->config from the metadata, and gives the tensors the names that they have in safetensors. */
+bool gguf_translate(checkpoint *c, weft_error *err);
+
+/* A file name of the form STEM-00002-of-00003.gguf, or STEM.gguf, which is part 1 of 1. */
+typedef struct {
+    int stem_length, number, count;
+} gguf_part;
+
+/* The count is 0 for any other name. */
+gguf_part gguf_part_of(const char *name);
+/* The name of another part of the same model. */
+path gguf_part_name(const char *name, int number);
