@@ -54,8 +54,8 @@ static bool read_generation_config(weft_model *m, weft_error *err) {
 
 static bool load(weft_model *m, const char *name, const weft_load_options *options, weft_error *err) {
     if (!store_open(&m->opened, name, options, false, err)) return false;
-    m->tokenizer = tokenizer_load(m->opened.files->name, err);
-    m->chat_format = m->tokenizer ? chat_format_load(m->opened.files->name, err) : NULL;
+    m->tokenizer = tokenizer_load(m->opened.files, err);
+    m->chat_format = m->tokenizer ? chat_format_load(m->opened.files, err) : NULL;
     if (!m->chat_format || !read_generation_config(m, err)) return false;
     m->engine = engine_new(m->opened.model, tokenizer_size(m->tokenizer), &m->end_tokens, err);
     return m->engine;

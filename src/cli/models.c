@@ -32,6 +32,8 @@ static bool quantize(const arguments *a, weft_error *err) {
     convert_options as_stored = options;
     as_stored.quant = "none";
     path source;
+    if (checkpoint_is_gguf(a->operands[0]))
+        return FAIL(err, WEFT_ERR_UNSUPPORTED, "weft runs a GGUF as it is; to quantize, name the model's safetensors");
     if (!store_fetch(a->operands[0], &as_stored, &source, err) || !converted_export(source.text, out, &options, err))
         return false;
     puts(out);

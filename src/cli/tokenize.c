@@ -9,7 +9,7 @@
 bool text_file_tokens(const checkpoint *files, const char *name, token_list *start, token_list *tokens,
                       weft_error *err) {
     bytes text = {0};
-    tokenizer *t = file_read_text(name, MAX_INPUT_BYTES, &text, err) ? tokenizer_load(files->name, err) : NULL;
+    tokenizer *t = file_read_text(name, MAX_INPUT_BYTES, &text, err) ? tokenizer_load(files, err) : NULL;
     bool ok = t && tokenizer_encode(t, "", 0, WEFT_TOKENIZE_START, start, err) &&
               (tokenizer_encode(t, bytes_text(&text), text.length, 0, tokens, err) || FAIL_IN(err, "%s", name));
     tokenizer_free(t);
@@ -22,7 +22,9 @@ static bool tokenize(const arguments *a, weft_error *err) {
     convert_options as_stored = {.quant = "none", .progress.report = show_progress};
     if (!store_locate(a->operands[0], "q4", &files, NULL) && !store_fetch(a->operands[0], &as_stored, &files, err))
         return false;
-    tokenizer *t = tokenizer_load(files.text, err);
+    checkpoint *opened = checkpoint_open_text(files.text, err);
+    tokenizer *t = opened ? tokenizer_load(opened, err) : NULL;
+    checkpoint_close(opened);
     unsigned flags = a->text[OPTION_PLAIN] ? 0 : WEFT_TOKENIZE_MARKERS | WEFT_TOKENIZE_START;
     bytes text = {0}, out = {0};
     token_list tokens = {0};

@@ -108,8 +108,8 @@ static bool encode_conversation(const chat_format *format, const tokenizer *t, c
 
 bool calibration_from_text(calibration *c, const checkpoint *source, weft_error *err) {
     if (!is_file(path_format("%s/tokenizer.json", source->name).text)) return true;
-    tokenizer *t = tokenizer_load(source->name, err);
-    chat_format *format = t ? chat_format_load(source->name, err) : NULL;
+    tokenizer *t = tokenizer_load(source, err);
+    chat_format *format = t ? chat_format_load(source, err) : NULL;
     bool ok = format;
     for (int i = 0; ok && i < CALIBRATION_PIECES; i++) {
         const char *request = samples[i].request, *text = samples[i].text;

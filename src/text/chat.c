@@ -11,14 +11,17 @@ typedef struct {
     weft_error fault;           /* and then why */
 } chat_template;
 
-static const char *const token_names[] = {"bos_token", "eos_token", "unk_token", "sep_token",
-                                          "pad_token", "cls_token", "mask_token"};
+static const struct {
+    const char *name, *in_gguf; /* "seperator" is its spelling */
+} named_tokens[] = {{"bos_token", "bos"},       {"eos_token", "eos"},     {"unk_token", "unknown"},
+                    {"sep_token", "seperator"}, {"pad_token", "padding"}, {"cls_token", "cls"},
+                    {"mask_token", "mask"}};
 
 struct chat_format {
     arena memory;
     chat_template usual, for_tools;
     json defaults; /* what transformers defines for every template */
-    json_member members[COUNT_OF(token_names) + 3];
+    json_member members[COUNT_OF(named_tokens) + 3];
 };
 
 /* A file that is absent gives NULL. */
@@ -40,21 +43,23 @@ static const json *token_text(const json *config, const char *name) {
     return json_is(token, JSON_STRING) ? token : NULL;
 }
 
-static bool define_defaults(chat_format *format, const json *config, const json *token_map, weft_error *err) {
-    format->defaults = (json){.type = JSON_OBJECT, .members = format->members};
-    define(format, "tools", (json){.type = JSON_NULL});
-    define(format, "documents", (json){.type = JSON_NULL});
-    define(format, "add_generation_prompt", (json){.type = JSON_FALSE});
+/* Accepts NULL. */
+static bool define_token(chat_format *format, const char *name, const json *token, weft_error *err) {
+    if (!json_is(token, JSON_STRING)) return true;
+    json copy = *token;
+    copy.text = arena_copy(&format->memory, token->text, token->length);
+    if (copy.text) define(format, name, copy);
+    return copy.text || FAIL_MEMORY(err);
+}
+
+static bool define_tokens(chat_format *format, const json *config, const json *token_map, weft_error *err) {
     /* As in transformers, the map overrides only a config of the older kind. */
     bool config_wins = json_get(config, "added_tokens_decoder");
-    for (size_t i = 0; i < COUNT_OF(token_names); i++) {
-        const json *token = token_text(config_wins ? config : token_map, token_names[i]);
-        if (!token) token = token_text(config_wins ? token_map : config, token_names[i]);
-        if (!token) continue;
-        json copy = *token;
-        copy.text = arena_copy(&format->memory, token->text, token->length);
-        if (!copy.text) return FAIL_MEMORY(err);
-        define(format, token_names[i], copy);
+    for (size_t i = 0; i < COUNT_OF(named_tokens); i++) {
+        const char *name = named_tokens[i].name;
+        const json *token = token_text(config_wins ? config : token_map, name);
+        if (!define_token(format, name, token ? token : token_text(config_wins ? token_map : config, name), err))
+            return false;
     }
     return true;
 }
@@ -102,16 +107,42 @@ static void read_templates(chat_format *format, arena *scratch, const char *fold
     if (!usual->present) read_template_key(format, config, "tokenizer_config.json");
 }
 
-chat_format *chat_format_load(const char *folder, weft_error *err) {
-    chat_format *format = calloc(1, sizeof *format);
+static bool read_folder(chat_format *format, const char *folder, weft_error *err) {
     arena scratch = {0};
     const json *config = NULL, *token_map = NULL;
-    bool ok = (format || FAIL_MEMORY(err)) && read_optional(&scratch, folder, "tokenizer_config.json", &config, err) &&
+    bool ok = read_optional(&scratch, folder, "tokenizer_config.json", &config, err) &&
               read_optional(&scratch, folder, "special_tokens_map.json", &token_map, err) &&
-              define_defaults(format, config, token_map, err);
+              define_tokens(format, config, token_map, err);
     if (ok) read_templates(format, &scratch, folder, config);
     arena_free(&scratch);
-    if (ok) return format;
+    return ok;
+}
+
+static bool read_gguf(chat_format *format, const checkpoint *file, weft_error *err) {
+    const json *usual = json_get(file->metadata, "tokenizer.chat_template");
+    const json *for_tools = json_get(file->metadata, "tokenizer.chat_template.tool_use");
+    if (json_is(usual, JSON_STRING)) parse(format, &format->usual, usual->text, usual->length, file->name);
+    if (json_is(for_tools, JSON_STRING))
+        parse(format, &format->for_tools, for_tools->text, for_tools->length, file->name);
+    const json *tokens = json_get(file->metadata, "tokenizer.ggml.tokens");
+    for (size_t i = 0; i < COUNT_OF(named_tokens); i++) {
+        path key = path_format("tokenizer.ggml.%s_token_id", named_tokens[i].in_gguf);
+        int64_t id;
+        if (json_integer(json_get(file->metadata, key.text), &id) &&
+            !define_token(format, named_tokens[i].name, json_at(tokens, (size_t)id), err))
+            return false;
+    }
+    return true;
+}
+
+chat_format *chat_format_load(const checkpoint *files, weft_error *err) {
+    chat_format *format = calloc(1, sizeof *format);
+    if (!format) return NULL_MEMORY(err);
+    format->defaults = (json){.type = JSON_OBJECT, .members = format->members};
+    define(format, "tools", (json){.type = JSON_NULL});
+    define(format, "documents", (json){.type = JSON_NULL});
+    define(format, "add_generation_prompt", (json){.type = JSON_FALSE});
+    if (files->gguf ? read_gguf(format, files, err) : read_folder(format, files->name, err)) return format;
     chat_format_free(format);
     return NULL;
 }

@@ -6,9 +6,9 @@
 
 typedef struct chat_format chat_format;
 
-/* Reads the template and the special tokens in `folder`. A missing template, or one that weft cannot parse, is no
+/* Reads the model's template and special tokens. A missing template, or one that weft cannot parse, is no
  * error until chat_encode, so that such a model still completes raw text. */
-chat_format *chat_format_load(const char *folder, weft_error *err);
+chat_format *chat_format_load(const checkpoint *files, weft_error *err);
 /* Accepts NULL. */
 void chat_format_free(chat_format *format);
 

@@ -5,6 +5,13 @@
 
 enum { MAX_ADDED_BYTES = 4 << 20, NFC_GROWTH = 3 };
 
+bool tokenizer_unsupported(weft_error *err, const char *part, const char *name) {
+    return FAIL(err, WEFT_ERR_UNSUPPORTED,
+                "the %s \"%.300s\" is not supported; weft reads byte-level BPE tokenizers like those of Llama 3, Qwen, "
+                "SmolLM2 and DeepSeek",
+                part, name);
+}
+
 tokenizer *tokenizer_new(tokenizer_shape shape, weft_error *err) {
     if (shape.added_length > MAX_ADDED_BYTES) {
         error_set(err, WEFT_ERR_UNSUPPORTED, "the added tokens exceed %d MiB in all", MAX_ADDED_BYTES >> 20);
@@ -37,6 +44,13 @@ bool tokenizer_add_token(tokenizer *t, added_token token, const char *content, s
     bytes_free(&normal);
     bytes_free(&marks);
     return ok && bpe_set_piece(&t->words, token.id, content, length, err);
+}
+
+tokenizer *tokenizer_load(const checkpoint *files, weft_error *err) {
+    if (!files->gguf) return tokenizer_from_folder(files->name, err);
+    tokenizer *t = tokenizer_from_gguf(files->metadata, err);
+    if (!t) error_prefix(err, "%s", files->name);
+    return t;
 }
 
 void tokenizer_free(tokenizer *t) {

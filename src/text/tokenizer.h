@@ -1,15 +1,14 @@
 /* Byte-level BPE, giving the ids that the `tokenizers` library gives. Any number of threads may share a tokenizer. */
 #pragma once
 
-#include "base/bytes.h"
-#include "base/error.h"
+#include "format/checkpoint.h"
 
 enum { TOKENIZER_MAX_TEXT = 256 << 20, TOKENIZER_MAX_IDS = 1 << 22 };
 
 typedef struct tokenizer tokenizer;
 
-/* Reads tokenizer.json in `folder`. */
-tokenizer *tokenizer_load(const char *folder, weft_error *err);
+/* Reads a folder's tokenizer.json, or a GGUF's metadata. The result does not depend on `files` staying open. */
+tokenizer *tokenizer_load(const checkpoint *files, weft_error *err);
 /* Accepts NULL. */
 void tokenizer_free(tokenizer *t);
 

@@ -27,3 +27,10 @@ tokenizer *tokenizer_new(tokenizer_shape shape, weft_error *err);
 
 /* `content` is plain UTF-8, not GPT-2's alphabet. */
 bool tokenizer_add_token(tokenizer *t, added_token token, const char *content, size_t length, weft_error *err);
+
+/* Fails, naming a `part` of the tokenizer that weft lacks. */
+bool tokenizer_unsupported(weft_error *err, const char *part, const char *name);
+
+/* The readers. */
+tokenizer *tokenizer_from_folder(const char *folder, weft_error *err);
+tokenizer *tokenizer_from_gguf(const json *metadata, weft_error *err);

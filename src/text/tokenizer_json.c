@@ -1,29 +1,20 @@
 /* Reads tokenizer.json, refusing by name whatever would make our ids differ from the reference's. */
 #include "text/tokenizer_build.h"
 
-#include "base/file.h"
-#include "base/json.h"
-
 static const char *type_of(const json *part) { return json_string(json_get(part, "type"), "(no type)"); }
 
 static bool has_type(const json *part, const char *type) { return !strcmp(type_of(part), type); }
 
 static bool is_set(const json *part, const char *flag) { return json_is(json_get(part, flag), JSON_TRUE); }
 
-static bool unsupported(weft_error *err, const char *part, const char *name) {
-    return FAIL(err, WEFT_ERR_UNSUPPORTED,
-                "the %s \"%.300s\" is not supported; weft reads byte-level BPE tokenizers like those of Llama 3, Qwen, "
-                "SmolLM2 and DeepSeek",
-                part, name);
-}
-
 static bool check_model(const json *model, weft_error *err) {
-    if (json_get(model, "type") && !has_type(model, "BPE")) return unsupported(err, "model", type_of(model));
-    if (is_set(model, "byte_fallback")) return unsupported(err, "SentencePiece-style option", "byte_fallback");
-    if (json_number(json_get(model, "dropout"), 0) != 0) return unsupported(err, "option", "dropout");
+    if (json_get(model, "type") && !has_type(model, "BPE")) return tokenizer_unsupported(err, "model", type_of(model));
+    if (is_set(model, "byte_fallback"))
+        return tokenizer_unsupported(err, "SentencePiece-style option", "byte_fallback");
+    if (json_number(json_get(model, "dropout"), 0) != 0) return tokenizer_unsupported(err, "option", "dropout");
     static const char *const affixes[] = {"continuing_subword_prefix", "end_of_word_suffix"};
     for (size_t i = 0; i < COUNT_OF(affixes); i++)
-        if (*json_string(json_get(model, affixes[i]), "")) return unsupported(err, "option", affixes[i]);
+        if (*json_string(json_get(model, affixes[i]), "")) return tokenizer_unsupported(err, "option", affixes[i]);
     if (!json_is(json_get(model, "vocab"), JSON_OBJECT) || !json_is(json_get(model, "merges"), JSON_ARRAY))
         return FAIL(err, WEFT_ERR_FORMAT, "model.vocab or model.merges is missing; download the file again");
     return true;
@@ -32,7 +23,7 @@ static bool check_model(const json *model, weft_error *err) {
 static bool read_normalizer(const json *step, bool *nfc, weft_error *err) {
     if (!json_present(step)) return true;
     if (has_type(step, "NFC")) return *nfc = true;
-    if (!has_type(step, "Sequence")) return unsupported(err, "normalizer", type_of(step));
+    if (!has_type(step, "Sequence")) return tokenizer_unsupported(err, "normalizer", type_of(step));
     const json *steps = json_get(step, "normalizers");
     for (size_t i = 0; i < json_count(steps); i++)
         if (!read_normalizer(json_at(steps, i), nfc, err)) return false;
@@ -44,26 +35,28 @@ static bool read_split(tokenizer *t, const json *step, weft_error *err) {
     const char *regex = json_string(json_get(pattern, "Regex"), NULL);
     split_rule rule = regex ? split_rule_of(regex) : SPLIT_UNKNOWN;
     if (rule == SPLIT_UNKNOWN)
-        return unsupported(err, "split pattern", regex ? regex : json_string(json_get(pattern, "String"), ""));
+        return tokenizer_unsupported(err, "split pattern",
+                                     regex ? regex : json_string(json_get(pattern, "String"), ""));
     const char *behavior = json_string(json_get(step, "behavior"), "");
     /* Removing what does not match removes nothing, if the pattern matches all text. */
     bool removes_nothing = !strcmp(behavior, "Removed") && is_set(step, "invert") && rule < SPLIT_DEEPSEEK;
-    if (strcmp(behavior, "Isolated") != 0 && !removes_nothing) return unsupported(err, "split behavior", behavior);
+    if (strcmp(behavior, "Isolated") != 0 && !removes_nothing)
+        return tokenizer_unsupported(err, "split behavior", behavior);
     return splitter_add(&t->split, rule, err);
 }
 
 static bool read_pre_tokenizer(tokenizer *t, const json *step, bool *byte_level, weft_error *err) {
-    if (*byte_level) return unsupported(err, "step after ByteLevel", type_of(step));
+    if (*byte_level) return tokenizer_unsupported(err, "step after ByteLevel", type_of(step));
     if (has_type(step, "Split")) return read_split(t, step, err);
     if (has_type(step, "Digits"))
         return splitter_add(&t->split, is_set(step, "individual_digits") ? SPLIT_EACH_DIGIT : SPLIT_ALL_DIGITS, err);
     if (has_type(step, "ByteLevel")) {
-        if (is_set(step, "add_prefix_space")) return unsupported(err, "option", "add_prefix_space");
+        if (is_set(step, "add_prefix_space")) return tokenizer_unsupported(err, "option", "add_prefix_space");
         *byte_level = true;
         return json_is(json_get(step, "use_regex"), JSON_FALSE) || splitter_add(&t->split, SPLIT_GPT2, err);
     }
     if (!has_type(step, "Sequence"))
-        return unsupported(err, "pre-tokenizer", json_present(step) ? type_of(step) : "null");
+        return tokenizer_unsupported(err, "pre-tokenizer", json_present(step) ? type_of(step) : "null");
     const json *steps = json_get(step, "pretokenizers");
     for (size_t i = 0; i < json_count(steps); i++)
         if (!read_pre_tokenizer(t, json_at(steps, i), byte_level, err)) return false;
@@ -81,7 +74,7 @@ static bool read_id(const json *value, int32_t limit, int32_t *id, weft_error *e
 static bool read_template(tokenizer *t, const json *step, weft_error *err) {
     const json *items = json_get(step, "single");
     token_list *side = &t->before;
-    if (t->before.count || t->after.count) return unsupported(err, "second post-processor", type_of(step));
+    if (t->before.count || t->after.count) return tokenizer_unsupported(err, "second post-processor", type_of(step));
     for (size_t i = 0; i < json_count(items); i++) {
         if (json_get(json_at(items, i), "Sequence")) {
             side = &t->after;
@@ -102,7 +95,7 @@ static bool read_template(tokenizer *t, const json *step, weft_error *err) {
 static bool read_post_processor(tokenizer *t, const json *step, weft_error *err) {
     if (!json_present(step) || has_type(step, "ByteLevel")) return true;
     if (has_type(step, "TemplateProcessing")) return read_template(t, step, err);
-    if (!has_type(step, "Sequence")) return unsupported(err, "post-processor", type_of(step));
+    if (!has_type(step, "Sequence")) return tokenizer_unsupported(err, "post-processor", type_of(step));
     const json *steps = json_get(step, "processors");
     for (size_t i = 0; i < json_count(steps); i++)
         if (!read_post_processor(t, json_at(steps, i), err)) return false;
@@ -153,7 +146,8 @@ static bool read_model(bpe *words, const json *model, weft_error *err) {
     words->whole_words = is_set(model, "ignore_merges");
     if (!json_present(json_get(model, "unk_token"))) return true;
     for (int byte = 0; byte < 0xF5; byte++) /* the bytes that UTF-8 uses */
-        if (words->byte_ids[byte] < 0 && byte != 0xC0 && byte != 0xC1) return unsupported(err, "option", "unk_token");
+        if (words->byte_ids[byte] < 0 && byte != 0xC0 && byte != 0xC1)
+            return tokenizer_unsupported(err, "option", "unk_token");
     return true;
 }
 
@@ -181,7 +175,7 @@ static tokenizer *read_tokenizer(const json *root, weft_error *err) {
     tokenizer *t = tokenizer_new(shape, err);
     bool byte_level = false;
     if (t && read_pre_tokenizer(t, json_get(root, "pre_tokenizer"), &byte_level, err) &&
-        (byte_level || unsupported(err, "pre-tokenizer", "Sequence without ByteLevel")) &&
+        (byte_level || tokenizer_unsupported(err, "pre-tokenizer", "Sequence without ByteLevel")) &&
         read_post_processor(t, json_get(root, "post_processor"), err) && read_model(&t->words, model, err) &&
         read_added(t, added, err))
         return t;
@@ -189,11 +183,11 @@ static tokenizer *read_tokenizer(const json *root, weft_error *err) {
     return NULL;
 }
 
-tokenizer *tokenizer_load(const char *folder, weft_error *err) {
+tokenizer *tokenizer_from_folder(const char *folder, weft_error *err) {
     path name = path_format("%s/tokenizer.json", folder);
     if (!is_file(name.text)) {
         if (is_file(path_format("%s/tokenizer.model", folder).text))
-            unsupported(err, "SentencePiece file", "tokenizer.model");
+            tokenizer_unsupported(err, "SentencePiece file", "tokenizer.model");
         else error_set(err, WEFT_ERR_NOT_FOUND, "%s has no tokenizer.json; copy it from the model's source", folder);
         return NULL;
     }

@@ -1,5 +1,5 @@
 /* Lets the Python tests call src/text/. Reads a JSON array of requests and prints one line of JSON for each:
- *     {"model": FOLDER}                    loads a tokenizer and a chat format, and describes them
+ *     {"model": PATH}                      loads a tokenizer and a chat format, and describes them
  *     {"text": TEXT, "flags": N}           the ids, and their pieces joined
  *     {"find": TEXT}                       a token's id, and whether it is special
  *     {"chat": VARIABLES}                  the ids of a prompt
@@ -36,11 +36,13 @@ static void write_ids(bytes *out, const token_list *list) {
     bytes_free(&joined);
 }
 
-static bool load(const char *folder, bytes *out, weft_error *err) {
+static bool load(const char *name, bytes *out, weft_error *err) {
     tokenizer_free(words);
     chat_format_free(format);
-    words = tokenizer_load(folder, err);
-    format = words ? chat_format_load(folder, err) : NULL;
+    checkpoint *files = checkpoint_open_text(name, err);
+    words = files ? tokenizer_load(files, err) : NULL;
+    format = words ? chat_format_load(files, err) : NULL;
+    checkpoint_close(files);
     if (!format) return false;
     bytes_printf(out, "\"size\": %d, \"has_template\": %d, ", tokenizer_size(words), chat_format_has_template(format));
     const char *end = chat_format_end_token(format);
