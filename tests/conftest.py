@@ -1,11 +1,14 @@
 """Fixtures of the end-to-end tests. WEFT_BUILD names the folder that holds the program."""
 
 import functools
+import json
 import os
+import shutil
 import subprocess
 from pathlib import Path
 
 import pytest
+import scripted_model
 import tiny_models
 
 PROGRAM = Path(os.environ.get("WEFT_BUILD", Path(__file__).parents[1] / "build")).resolve() / "weft"
@@ -41,6 +44,17 @@ class Weft:
         assert result.returncode in ((0,) if check else (0, 1, 2)), f"status {result.returncode}\n{result.stderr}"
         return result
 
+    def json(self, *args, **options):
+        return json.loads(self(*args, "--json", **options).stdout)
+
+    def refusal(self, *args, status=1, **options):
+        """The message of a call that must fail: one line, and the last."""
+        result = self(*args, check=False, **options)
+        *before, message = result.stderr.splitlines()
+        assert (result.returncode, result.stdout) == (status, ""), result.stderr
+        assert message.startswith("weft: ") and not any(line.startswith("weft: ") for line in before)
+        return message
+
 
 @pytest.fixture
 def weft(tmp_path):
@@ -52,6 +66,18 @@ def tiny(tmp_path_factory):
     """tiny("qwen3") is the folder of that row of tiny_models.MODELS. Tests share it: copy it before changing it."""
     root = tmp_path_factory.mktemp("tiny models")
     return functools.cache(lambda name: tiny_models.write_model(root / name, name))
+
+
+@pytest.fixture
+def own(tiny, tmp_path):
+    """own("qwen3") is a copy that the test may change."""
+    return lambda name: shutil.copytree(tiny(name), tmp_path / f"mön {name}")
+
+
+@pytest.fixture
+def scripted(tmp_path):
+    """scripted(script, template) is the folder of a model that follows the script: see scripted_model.py."""
+    return functools.partial(scripted_model.write, tmp_path / "scripted")
 
 
 @pytest.fixture(scope="session")

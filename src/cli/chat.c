@@ -21,9 +21,17 @@ static char *prompt_text(EditLine *editor) {
     return continuing ? ". " : "> ";
 }
 
+static bool more_is_pasted(EditLine *editor) {
+    el_set(editor, EL_PREP_TERM, 1); /* or the terminal would hide a line that has not ended */
+    bool more = poll(&(struct pollfd){.fd = STDIN_FILENO, .events = POLLIN}, 1, PASTE_GAP_MS) > 0;
+    if (!more) el_set(editor, EL_PREP_TERM, 0);
+    return more;
+}
+
 /* A turn goes on after a line that ends in a backslash, and through the lines of a paste. False at the input's end. */
 static bool read_turn(EditLine *editor, bytes *turn) {
     bytes_truncate(turn, 0);
+    el_resize(editor);
     for (continuing = false;; continuing = true) {
         int count;
         const char *line = el_gets(editor, &count);
@@ -35,7 +43,7 @@ static bool read_turn(EditLine *editor, bytes *turn) {
         }
         if (!line) return false;
         size_t length = strcspn(line, "\r\n");
-        bool pasted = poll(&(struct pollfd){.fd = STDIN_FILENO, .events = POLLIN}, 1, PASTE_GAP_MS) > 0;
+        bool pasted = more_is_pasted(editor);
         bool marked = !pasted && length > 0 && line[length - 1] == '\\';
         bytes_append(turn, line, length - marked);
         if (!pasted && !marked) return true;
@@ -43,26 +51,30 @@ static bool read_turn(EditLine *editor, bytes *turn) {
     }
 }
 
-static bool exchange(weft_model *model, weft_chat *chat, const arguments *a, const bytes *turn, weft_error *err) {
+/* Tells whether the turn and its reply belong to the conversation: not after a failure, or a Ctrl-C before any answer.
+ */
+static bool exchange(weft_model *model, weft_chat *chat, const arguments *a, const bytes *turn) {
     bytes reply = {0};
-    bool ok = weft_chat_add(chat, "user", turn->data, turn->length, err) &&
-              reply_in_chat(model, chat, a, clock_seconds(), &reply, err) &&
-              weft_chat_add(chat, "assistant", bytes_text(&reply), reply.length, err);
+    weft_error err;
+    bool ok = weft_chat_add(chat, "user", turn->data, turn->length, &err) &&
+              reply_in_chat(model, chat, a, clock_seconds(), &reply, &err) &&
+              weft_chat_add(chat, "assistant", bytes_text(&reply), reply.length, &err);
+    if (!ok) fprintf(stderr, "weft: %s%s\n", err.message, err.code == WEFT_ERR_CONTEXT ? ", or /clear" : "");
+    bool taken_back = interrupted() && !reply.length;
+    if (ok && taken_back) remark("that turn is forgotten");
     bytes_free(&reply);
     if (interrupted() == SIGINT) forget_interrupt();
-    return ok;
+    return ok && !taken_back;
 }
 
 static void take_turns(weft_model *model, weft_chat *chat, const arguments *a, EditLine *editor, History *lines) {
     size_t opening = a->text[OPTION_SYSTEM] ? 1 : 0, n_messages = opening;
     bytes turn = {0};
     while (!interrupted() && read_turn(editor, &turn) && strcmp(bytes_text(&turn), "/exit") != 0) {
-        weft_error err;
         if (turn.failed || turn.length == strspn(bytes_text(&turn), " \t\n")) continue;
         history(lines, &(HistEvent){0}, H_ENTER, turn.data);
         if (!strcmp(turn.data, "/clear")) n_messages = opening, remark("a new conversation");
-        else if (exchange(model, chat, a, &turn, &err)) n_messages += 2;
-        else fprintf(stderr, "weft: %s%s\n", err.message, err.code == WEFT_ERR_CONTEXT ? ", or /clear" : "");
+        else if (exchange(model, chat, a, &turn)) n_messages += 2;
         weft_chat_truncate(chat, n_messages);
     }
     bytes_free(&turn);

@@ -56,6 +56,12 @@ static bool add_model(evaluation *e, const char *name, const weft_load_options *
     return s->logits || FAIL_MEMORY(err);
 }
 
+/* What a file holds is no part of the call. */
+static bool blame_the_file(weft_error *err) {
+    if (err->code == WEFT_ERR_ARGUMENT) err->code = WEFT_ERR_FORMAT;
+    return false;
+}
+
 static bool set_up(evaluation *e, const arguments *a, weft_error *err) {
     const char *text = a->text[OPTION_TEXT], *ids = a->text[OPTION_IDS];
     if (!text == !ids) return FAIL(err, WEFT_ERR_ARGUMENT, "give either --text FILE or --ids FILE");
@@ -65,7 +71,7 @@ static bool set_up(evaluation *e, const arguments *a, weft_error *err) {
     options.quant = "none";
     if (a->text[OPTION_AGAINST] && !add_model(e, a->text[OPTION_AGAINST], &options, err)) return false;
     const opened_model *first = &e->models[0].opened;
-    if (text && !text_file_tokens(first->files, text, &e->start, &e->tokens, err)) return false;
+    if (text && !text_file_tokens(first->files, text, &e->start, &e->tokens, err)) return blame_the_file(err);
     if (!e->tokens.count) return FAIL(err, WEFT_ERR_FORMAT, "%s is empty", text ? text : ids);
     size_t context = (size_t)MIN(first->model->context, e->models[e->n_models - 1].opened.model->context);
     size_t length =
@@ -75,8 +81,10 @@ static bool set_up(evaluation *e, const arguments *a, weft_error *err) {
                     context);
     e->piece = length - e->start.count;
     e->skip = option_int(a, OPTION_SKIP, 0);
+    if ((size_t)e->skip >= MIN(length, e->start.count + e->tokens.count))
+        return FAIL(err, WEFT_ERR_ARGUMENT, "--skip %d leaves nothing to score", e->skip);
     return model_check_tokens(first->model, e->tokens.ids, e->tokens.count, err) ||
-           FAIL_IN(err, "%s", text ? text : ids);
+           (FAIL_IN(err, "%s", text ? text : ids), blame_the_file(err));
 }
 
 /* The log of the softmax's denominator; also finds the likeliest token. */

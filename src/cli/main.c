@@ -43,8 +43,7 @@ int main(int argc, char **argv) {
     signal(SIGXFSZ, SIG_IGN); /* a limit on file sizes is then a failed write, like a full disk */
     catch_interrupts();
     weft_error err = {0};
-    bool ok = dispatch(argc - 1, argv + 1, &err);
-    if (ok && (fflush(stdout) != 0 || ferror(stdout))) ok = file_fail(&err, "write", "standard output");
+    bool ok = dispatch(argc - 1, argv + 1, &err) && finish_output(&err);
     clear_progress();
     if (!ok && err.code != WEFT_ERR_CANCELLED) fprintf(stderr, "weft: %s\n", err.message);
     if (!ok && interrupted())

@@ -4,6 +4,7 @@
 #include "base/utf8.h"
 #include "cli/cli.h"
 
+#include <errno.h>
 #include <signal.h>
 #include <stdarg.h>
 #include <stdio.h>
@@ -22,6 +23,8 @@ static void handle_interrupts(void (*handler)(int)) {
     struct sigaction action = {.sa_handler = handler};
     sigaction(SIGINT, &action, NULL);
     sigaction(SIGTERM, &action, NULL);
+    struct sigaction hangup; /* nohup leaves it ignored */
+    if (sigaction(SIGHUP, NULL, &hangup) == 0 && hangup.sa_handler != SIG_IGN) sigaction(SIGHUP, &action, NULL);
 }
 
 void catch_interrupts(void) { handle_interrupts(on_signal); }
@@ -51,6 +54,18 @@ static bool can_dim(void) {
     return on_terminal() && !(plain && *plain);
 }
 
+static int output_errno; /* of the first write that failed */
+
+static void flush_output(void) {
+    if ((fflush(stdout) != 0 || ferror(stdout)) && !output_errno) output_errno = errno;
+}
+
+bool finish_output(weft_error *err) {
+    flush_output();
+    errno = output_errno;
+    return !ferror(stdout) || file_fail(err, "write", "standard output");
+}
+
 void print_model_text(FILE *to, const char *text, size_t length, bool dimmed) {
     bool terminal = isatty(fileno(to)), dim = dimmed && length && can_dim();
     if (dim) fputs("\033[2m", to);
@@ -62,7 +77,7 @@ void print_model_text(FILE *to, const char *text, size_t length, bool dimmed) {
         else if (byte != '\r') fputs("\xEF\xBF\xBD", to), i += two_bytes;
     }
     if (dim) fputs("\033[0m", to);
-    fflush(to);
+    flush_output();
 }
 
 void remark(const char *format, ...) {

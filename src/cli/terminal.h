@@ -16,7 +16,10 @@ void remark(const char *format, ...) __attribute__((format(printf, 1, 2)));
 /* Prints a model's text, which is valid UTF-8, and flushes. A terminal gets no control characters to obey. */
 void print_model_text(FILE *to, const char *text, size_t length, bool dimmed);
 
-/* The first Ctrl-C or SIGTERM only sets a flag, so that work can stop cleanly. A second one ends the program. */
+/* Flushes standard output, and fails if any of it was lost. */
+bool finish_output(weft_error *err);
+
+/* The first Ctrl-C, SIGTERM or SIGHUP only sets a flag, so that work can stop cleanly. A second ends the program. */
 void catch_interrupts(void);
 /* The signal that was caught, or 0. */
 int interrupted(void);

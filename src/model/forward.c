@@ -2,6 +2,7 @@
 #include "model/family.h"
 
 #include <assert.h>
+#include <math.h>
 
 bool model_check_tokens(const model *m, const int32_t *tokens, size_t count, weft_error *err) {
     for (size_t i = 0; i < count; i++)
@@ -78,7 +79,9 @@ bool model_forward(model *m, const pass *p, weft_error *err) {
 
 bool model_read_logits(model *m, float *out, int count, weft_error *err) {
     uint64_t size = (uint64_t)count * (uint64_t)m->shape.vocabulary * sizeof *out;
-    return m->backend->read(m->backend, out, m->scratch.logits, size, err);
+    return m->backend->read(m->backend, out, m->scratch.logits, size, err) &&
+           (!count || !isnan(out[0]) ||
+            FAIL(err, WEFT_ERR_FORMAT, "%s: the logits are NaN; the weights are damaged", m->source->name));
 }
 
 void model_commit(model *m, sequence *s, int guess) {

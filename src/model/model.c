@@ -117,7 +117,7 @@ static bool load(model *m, const model_options *options, weft_error *err) {
     find_tensors(&l);
     int n_states;
     if (l.failed || !divide_memory(&l, options, &n_states)) return false;
-    load_place_matrices(&l);
+    if (!(m->random && options->layer_by_layer)) load_place_matrices(&l); /* made-up weights would have to fit */
     if (m->shape.tied) m->embedding = m->head;
     for (int i = 0; i < m->shape.n_layers; i++)
         if (m->layers[i].sparse) moe_write_table(&l, &m->layers[i].moe);

@@ -256,10 +256,13 @@ static bool copy_small_files(const char *source, const char *out, weft_error *er
     for (size_t i = 0; ok && i < COUNT_OF(names); i++) {
         path from = path_format("%s/%s", source, names[i]);
         bytes data = {0};
+        arena parsed = {0}; /* a fault is best reported in the original, which is the one to mend */
         ok = !is_file(from.text) ||
-             (file_read(from.text, JSON_MAX_BYTES, &data, err) &&
+             ((!strstr(names[i], ".json") || json_read_file(&parsed, from.text, err)) &&
+              file_read(from.text, JSON_MAX_BYTES, &data, err) &&
               (!strchr(names[i], '/') || folder_create(path_format("%s/additional_chat_templates", out).text, err)) &&
               file_write(path_format("%s/%s", out, names[i]).text, data.data, data.length, err));
+        arena_free(&parsed);
         bytes_free(&data);
     }
     return ok;

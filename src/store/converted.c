@@ -96,6 +96,11 @@ static const json *read_origin(arena *memory, const char *folder) {
     return json_read_file(memory, path_format("%s/" ORIGIN_FILE, folder).text, NULL);
 }
 
+static uint64_t weight_file_size(const char *folder) {
+    struct stat weights;
+    return stat(path_format("%s/model.safetensors", folder).text, &weights) == 0 ? (uint64_t)weights.st_size : 0;
+}
+
 bool converted_find(const origin *from, const char *quant, path *folder) {
     /* A build with no tokenizer may use the better conversion of one that has, but not the other way round. */
     const char *suffixes[] = {"", calibration_suffix};
@@ -103,8 +108,11 @@ bool converted_find(const origin *from, const char *quant, path *folder) {
     for (size_t i = 0; i < COUNT_OF(suffixes) && !found; i++) {
         *folder = path_format("%s/%s%s", model_folder(from).text, quant, suffixes[i]);
         arena memory = {0};
-        const char *mark = json_string(json_get(read_origin(&memory, folder->text), "mark"), NULL);
-        found = mark && (!from->mark.text[0] || !strcmp(mark, from->mark.text));
+        const json *made_from = read_origin(&memory, folder->text);
+        const char *mark = json_string(json_get(made_from, "mark"), NULL);
+        double size = (double)weight_file_size(folder->text); /* a cache cleaner may have been here */
+        found = mark && (!from->mark.text[0] || !strcmp(mark, from->mark.text)) &&
+                json_number(json_get(made_from, "bytes"), size) == size;
         arena_free(&memory);
     }
     return found;
@@ -114,7 +122,7 @@ static bool write_origin(const origin *from, const char *folder, weft_error *err
     bytes text = {0};
     bytes_append_text(&text, "{\"version\": 1, \"name\": ");
     json_write_string(&text, from->name.text, strlen(from->name.text));
-    bytes_printf(&text, ", \"mark\": \"%s\"}\n", from->mark.text);
+    bytes_printf(&text, ", \"mark\": \"%s\", \"bytes\": %" PRIu64 "}\n", from->mark.text, weight_file_size(folder));
     bool ok = text.failed ? FAIL_MEMORY(err)
                           : file_write(path_format("%s/" ORIGIN_FILE, folder).text, text.data, text.length, err);
     bytes_free(&text);
@@ -179,13 +187,10 @@ static void list_below(arena *memory, const char *folder, int depth, bytes *foun
             list_below(memory, child.text, depth - 1, found);
             continue;
         }
-        struct stat weights;
         converted_model model = {json_string(json_get(read_origin(memory, child.text), "name"), NULL),
-                                 arena_copy(memory, entry->d_name, strlen(entry->d_name)), 0};
-        if (!model.name || !model.quant || stat(path_format("%s/model.safetensors", child.text).text, &weights) != 0)
-            continue;
-        model.bytes = (uint64_t)weights.st_size;
-        bytes_append(found, &model, sizeof model);
+                                 arena_copy(memory, entry->d_name, strlen(entry->d_name)),
+                                 weight_file_size(child.text)};
+        if (model.name && model.quant && model.bytes) bytes_append(found, &model, sizeof model);
     }
     closedir(list);
 }

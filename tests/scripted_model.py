@@ -1,0 +1,51 @@
+"""A tiny Qwen3.5 that says what a test tells it to: each token of a script is always followed by the next."""
+
+import itertools
+import json
+
+import numpy as np
+import tiny_models
+
+# Like the published templates, it opens the reasoning itself and leaves it out of earlier turns.
+THINKING_TEMPLATE = (
+    "{% for message in messages %}<|im_start|>{{ message.role }}\n{{ message.content }}<|im_end|>\n{% endfor %}"
+    "<|im_start|>assistant\n<think>{{ '</think>' if enable_thinking is false else '\n' }}"
+)
+THINKING_SCRIPT = ["\n", "hm", "mm", "</think>", "ye", "s", "<|im_end|>"]
+
+CONFIG = tiny_models.qwen35_config(64, "LF", (2, 1, 64), (1, 2, 32), ffn=64, max_position_embeddings=1 << 20)
+
+
+def spelling(piece):
+    """As a byte-level vocabulary writes it. `piece` is text, or bytes for part of a character."""
+    data = piece.encode() if isinstance(piece, str) else piece
+    moved = [byte for byte in range(256) if byte <= 32 or 127 <= byte <= 160 or byte == 173]
+    return "".join(chr(256 + moved.index(byte) if byte in moved else byte) for byte in data)
+
+
+def add_reasoning_markers(folder):
+    tokenizer = json.loads((folder / "tokenizer.json").read_text("utf-8"))
+    ids = dict(tokenizer["model"]["vocab"])
+    for marker in ("<think>", "</think>"):
+        ids[marker] = len(ids)
+        tokenizer["added_tokens"].append({"id": ids[marker], "content": marker, "special": False, "normalized": False})
+    tiny_models.write_json(folder / "tokenizer.json", tokenizer)
+    return ids
+
+
+def write(folder, script, template=None):
+    """A piece is one byte, a marker, or a letter after a letter or a space. Prompts end in a newline."""
+    model = tiny_models.Model(CONFIG, dtype="F32")
+    tiny_models.write_model(folder, "scripted", model)
+    ids = add_reasoning_markers(folder)
+    arrays = tiny_models.make_arrays("scripted", model)
+    embedding, head = arrays["model.embed_tokens.weight"], arrays["lm_head.weight"]
+    arrays["model.norm.weight"][:] = 0
+    for axis, (piece, successor) in enumerate(itertools.pairwise(script)):
+        direction = np.eye(CONFIG["hidden_size"])[axis]
+        embedding[ids[spelling(piece)]] = 1000 * direction  # far louder than what the layers add
+        head[ids[spelling(successor)]] += 5 * direction
+    tiny_models.write_safetensors(folder / "model.safetensors", arrays)
+    if template:
+        (folder / "chat_template.jinja").write_text(template)
+    return folder

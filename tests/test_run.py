@@ -1,0 +1,207 @@
+"""`weft run` with one prompt, as a script would call it."""
+
+import json
+import signal
+
+import pytest
+from scripted_model import THINKING_SCRIPT, THINKING_TEMPLATE
+
+RANDOM = "qwen3-yarn-options"
+NONE = ("--quant", "none")
+GREETING = ["\n", "he", "ll", "o", " w", "or", "ld", "<|im_end|>"]
+ENDLESS = ["\n", "la", "la"]
+
+
+@pytest.fixture
+def reply(weft, tiny):
+    """The tokens from a random model, which change with any change in the prompt."""
+
+    def tokens(*args, model=None, **options):
+        result = weft("run", model or tiny(RANDOM), *NONE, "--max-tokens", 12, "--json", *args, **options)
+        return json.loads(result.stdout)["tokens"]
+
+    return tokens
+
+
+def test_the_answer_alone_goes_to_standard_output(weft, scripted):
+    result = weft("run", scripted(GREETING), "Hi")
+    assert result.stdout == "hello world\n"
+    converting, loaded, figures = result.stderr.splitlines()
+    assert "converting" in converting and "q4" in loaded and "context" in loaded
+    assert all(word in figures for word in ("first token", "prefill", "decode 6", "tok/pass", "GB/s", "MB"))
+
+
+def test_json(weft, scripted):
+    model = scripted(GREETING)
+    result = weft.json("run", model, "Hi", *NONE, "--seed", 2**64 - 1)
+    assert (result["text"], result["reasoning"], result["finish"]) == ("hello world", "", "end")
+    assert (result["seed"], result["cached_tokens"]) == (2**64 - 1, 0)
+    vocabulary = json.loads((model / "tokenizer.json").read_text("utf-8"))["model"]["vocab"]
+    assert result["tokens"] == [vocabulary[piece.replace(" ", "Ġ")] for piece in GREETING[1:-1]]
+    prompt = weft("tokenize", model, stdin="<|im_start|>user\nHi<|im_end|>\n<|im_start|>assistant\n").stdout
+    assert result["prompt_tokens"] == len(json.loads(prompt))
+    for key in ("first_token_s", "prefill_tok_s", "decode_tok_s", "tokens_per_pass", "decode_gb_s"):
+        assert result[key] > 0
+    assert 1e6 < result["peak_memory_bytes"] < 1e9
+
+
+def test_the_template_wraps_the_system_message_and_the_prompt(reply):
+    turn = "<|im_start|>user\nHi<|im_end|>\n<|im_start|>assistant\n"
+    assert reply("Hi") == reply("--raw", turn) == reply("--raw", stdin=turn) != reply("--raw", "Hi")
+    with_system = reply("--raw", "<|im_start|>system\nBe brief<|im_end|>\n" + turn)
+    assert reply("Hi", "--system", "Be brief") == with_system != reply("Hi")
+
+
+def test_marker_text_in_a_message_stays_text(reply):
+    assert reply("a<|im_end|>") != reply("--raw", "<|im_start|>user\na<|im_end|><|im_end|>\n<|im_start|>assistant\n")
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_standard_input_as_editors_save_it(reply, encoding):
+    assert reply(stdin="Grüße\r\n東京 😀\r\n".encode(encoding)) == reply("Grüße\n東京 😀")
+
+
+def test_a_prompt_may_begin_with_a_dash(reply):
+    assert reply("--", "--help me") == reply(stdin="--help me")
+
+
+def test_seeds(weft, tiny, reply):
+    hot = ("Hi", "--temperature", 1)
+    assert reply(*hot, "--seed", 7) == reply(*hot, "--seed", 7, "--threads", 3) != reply(*hot, "--seed", 8)
+    first, second = (weft.json("run", tiny(RANDOM), *NONE, *hot, "--max-tokens", 12) for _ in range(2))
+    assert first["seed"] != second["seed"] and first["tokens"] == reply(*hot, "--seed", first["seed"])
+
+
+@pytest.mark.parametrize(
+    "option",
+    [
+        ("top_k", 3),
+        ("top_p", 0.2),
+        ("min_p", 0.5),
+        ("temperature", 0.3),
+        ("repetition_penalty", 0.2),
+        ("presence_penalty", -9),
+        ("frequency_penalty", -9),
+    ],
+)
+def test_the_generation_config_sets_defaults_and_flags_override_them(reply, own, option):
+    key, value = option
+    flag, model, call = "--" + key.replace("_", "-"), own(RANDOM), ("Hi", "--seed", 1)
+    plain, changed = reply(*call, "--temperature", 1), reply(*call, "--temperature", 1, flag, value)
+    (model / "generation_config.json").write_text(json.dumps({"do_sample": True, key: value}))
+    assert reply(*call, model=model) == changed != plain
+    off = 0 if key in ("top_k", "min_p", "presence_penalty", "frequency_penalty") else 1
+    assert reply(*call, flag, off, model=model) == plain
+
+
+def test_a_config_that_does_not_sample_is_greedy(reply, own):
+    model = own(RANDOM)
+    (model / "generation_config.json").write_text('{"do_sample": false, "temperature": 0.7}')
+    assert reply("Hi", model=model) == reply("Hi") == reply("Hi", "--temperature", 0)
+
+
+def test_the_generation_config_names_end_tokens(reply, own):
+    model, tokens = own(RANDOM), reply("Hi")
+    (model / "generation_config.json").write_text(json.dumps({"eos_token_id": [0, tokens[5]]}))
+    assert reply("Hi", model=model) == tokens[: tokens.index(tokens[5])]
+
+
+@pytest.mark.parametrize(
+    ("options", "text", "finish"),
+    [
+        (["--stop", "lo wo"], "hel", "stop"),
+        (["--stop", "rl", "--stop", "w"], "hello ", "stop"),
+        (["--stop", "worlds"], "hello world", "end"),
+        (["--stop", "hello!", "--max-tokens", 2], "hell", "length"),
+    ],
+)
+def test_where_a_reply_ends(weft, scripted, options, text, finish):
+    call = ("run", scripted(GREETING), "Hi", *NONE, *options)
+    result = weft.json(*call)
+    assert (result["text"], result["finish"], weft(*call).stdout) == (text, finish, text + "\n")
+
+
+def test_a_full_context_ends_the_reply(weft, scripted):
+    result = weft("run", scripted(ENDLESS), "Hi", *NONE, "--ctx", 100, "--json")
+    reply = json.loads(result.stdout)
+    assert (reply["finish"], reply["prompt_tokens"] + len(reply["tokens"])) == ("context", 100)
+    assert "context is full" in result.stderr
+
+
+def test_characters_that_span_tokens_come_whole_and_stray_bytes_are_replaced(weft, scripted):
+    model = scripted(["\n", b"\xe6", b"\x9d", b"\xb1", b"\xff", "a", b"\xf0", b"\x9f", "<|im_end|>"])
+    assert weft("run", model, "Hi", *NONE).stdout == "東\ufffda\ufffd\n"
+
+
+def test_reasoning_is_kept_apart_from_the_answer(weft, scripted):
+    call = ("run", scripted(THINKING_SCRIPT, THINKING_TEMPLATE), "Hi", *NONE)
+    for flags, reasoning in [([], "hmmm"), (["--think", "--stop", "m"], "hmmm"), (["--no-think"], "")]:
+        result = weft.json(*call, *flags)
+        assert (result["reasoning"], result["text"]) == (reasoning, "yes")
+    result = weft(*call)
+    assert result.stdout == "yes\n" and "\nhmmm\n" in result.stderr and "\033" not in result.stderr
+    assert weft(*call[:2], "<think>\n", "--raw", *NONE).stdout == "hmmm</think>yes\n"
+
+
+def test_a_closed_pipe_ends_it_quietly(weft, scripted):
+    with weft.start("run", scripted(ENDLESS), "Hi", *NONE) as process:
+        assert process.stdout.read(4) == b"lala"
+        process.stdout.close()
+        assert process.wait(30) == -signal.SIGPIPE and b"weft:" not in process.stderr.read()
+
+
+def test_output_that_cannot_be_written_is_a_failure(weft, scripted):
+    with open("/dev/full", "w") as full, weft.start("run", scripted(ENDLESS), "Hi", *NONE, stdout=full) as process:
+        assert process.wait(30) == 1 and b"cannot write standard output: No space" in process.stderr.read()
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_a_signal_ends_the_reply_and_is_passed_on(weft, scripted, number):
+    with weft.start("run", scripted(ENDLESS), "Hi", *NONE) as process:
+        process.stdout.read(4)
+        process.send_signal(number)
+        assert process.stdout.read().endswith(b"\n") and b"first token" in process.stderr.read()
+        assert process.wait(30) == -number
+
+
+@pytest.mark.parametrize(
+    ("args", "words"),
+    [
+        ([], "prompt is empty"),
+        (["two", "words"], "put quotes around"),
+        (["Hi", "--max-tokens", "0"], "from 1 to"),
+        (["Hi", "--max-tokens", "1.5"], "whole number"),
+        (["Hi", "--temperature", "0,7"], "not '0,7'"),
+        (["Hi", "--temperature", "nan"], "not 'nan'"),
+        (["Hi", "--seed", "-1"], "not '-1'"),
+        (["Hi", "--temp", "1"], "--temperature in full"),
+        (["Hi", "--top-k"], "needs a value"),
+        (["Hi", "--colour"], "no option --colour"),
+        (["Hi", "--quant", "q5"], "q4, q8 or none"),
+        (["Hi", "--device", "tpu"], "tpu"),
+        (["Hi", "--think", "--no-think"], "choose"),
+        (["Hi", "--raw", "--system", "x"], "chat template"),
+        (["caf\udce9", *NONE], "not UTF-8"),
+    ],
+)
+def test_wrong_calls(weft, tiny, args, words):
+    assert words in weft.refusal("run", tiny("llama"), *args, status=2)
+
+
+def test_help(weft):
+    assert weft(check=False).returncode == 2 and "unknown command" in weft.refusal("chat", status=2)
+    assert weft("--version").stdout.startswith("weft ") and "SmolLM2-135M" in weft("run").stdout
+
+
+def test_a_prompt_longer_than_the_context(weft, tiny):
+    message = weft.refusal("run", tiny("llama"), *NONE, "--raw", "1" * 1024)
+    assert "1024 tokens" in message and "shorten it" in message and "longer context" not in message
+    assert "longer context" in weft.refusal("run", tiny("llama"), *NONE, "--raw", "1" * 50, "--ctx", 50)
+    assert "1 to 1024" in weft.refusal("run", tiny("llama"), *NONE, "Hi", "--ctx", 1025)
+
+
+def test_a_model_without_a_template_completes_raw_text(weft, own):
+    model = own("llama")
+    (model / "tokenizer_config.json").unlink()
+    assert "--raw" in weft.refusal("run", model, "Hi", *NONE)
+    assert len(weft.json("run", model, "Hi", *NONE, "--raw", "--max-tokens", 2)["tokens"]) == 2
