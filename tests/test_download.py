@@ -13,7 +13,8 @@ from dataclasses import replace
 from pathlib import Path
 
 import pytest
-from mock_hub import MockHub, Reply, blob_name, describe_cache, repository_of
+import tiny_gguf
+from mock_hub import MockHub, Reply, Repository, blob_name, describe_cache, repository_of
 
 NAME = "some-owner/tiny-1.0"
 FOLDER = "models--some-owner--tiny-1.0"
@@ -373,9 +374,7 @@ def test_access_refused(weft, cache, model, name, token, words):
     assert not cache.exists()
 
 
-@pytest.mark.parametrize(
-    ("other", "words"), [("pytorch_model.bin", "save it again"), ("a-Q4_K_M.gguf", "GGUF"), ("a.txt", "choose a model")]
-)
+@pytest.mark.parametrize(("other", "words"), [("pytorch_model.bin", "save it again"), ("a.txt", "choose a model")])
 def test_no_safetensors(weft, model, other, words):
     model.files[other] = model.files.pop(WEIGHTS)
     message = refusal(weft)
@@ -466,3 +465,159 @@ def test_remove_keeps_a_shared_blob_until_its_last_user_goes(weft, hub, cache, m
     assert contents(pull(weft, "another/one", env={"HF_HUB_OFFLINE": "1"})) == model.files
     weft("rm", "another/one")
     assert not shared.exists()
+
+
+# ---- GGUF files, by tag ----
+
+Q4, Q8 = f"{NAME}:Q4_K_M", f"{NAME}:Q8_0"
+Q4_FILE, Q8_PARTS = "tiny-Q4_K_M.gguf", [f"Q8_0/tiny-Q8_0-0000{part}-of-00003.gguf" for part in (1, 2, 3)]
+
+
+@pytest.fixture(scope="module")
+def converted():
+    return tiny_gguf.convert(tiny_gguf.Variant("llama", types=("Q4_0",)))
+
+
+@pytest.fixture
+def ggufs(hub, converted):
+    keys, tensors = converted
+    stems = ["tiny-Q4_K_M", "tiny-UD-Q4_K_M", "tiny.i1-iq4_xs", "tiny-BF16", "tiny-F16", "tiny-draft-F16", "plain"]
+    files = {f"{stem}.gguf": tiny_gguf.pack(keys | {"general.name": stem}, tensors) for stem in stems}
+    files |= tiny_gguf.pack_parts("Q8_0/tiny-Q8_0", keys, tensors, 3)
+    others = ["README.md", "mmproj-BF16.gguf", "mtp-tiny-Q8_0.gguf", "imatrix_tiny.gguf", "../tiny-Q2_K.gguf"]
+    return hub.repositories.setdefault(NAME, Repository(files | dict.fromkeys(others, b"unneeded")))
+
+
+def listed(weft):
+    return {row["name"]: (row["form"], row["bytes"]) for row in json.loads(weft("list", "--json").stdout)["models"]}
+
+
+@pytest.mark.parametrize(
+    ("tag", "files"),
+    [
+        ("Q4_K_M", [Q4_FILE]),
+        ("ud-q4_k_m", ["tiny-UD-Q4_K_M.gguf"]),
+        ("IQ4_XS", ["tiny.i1-iq4_xs.gguf"]),
+        ("BF16", ["tiny-BF16.gguf"]),
+        ("tiny-F16", ["tiny-F16.gguf"]),
+        ("plain.gguf", ["plain.gguf"]),
+        ("Q8_0", Q8_PARTS),
+    ],
+)
+def test_tag_fetches_its_files_once(weft, hub, cache, ggufs, tag, files):
+    snapshot = cache / FOLDER / "snapshots" / ggufs.commit
+    assert pull(weft, f"{NAME}:{tag}") == snapshot / files[0]
+    assert contents(snapshot) == {file: ggufs.files[file] for file in files}
+    hub.requests.clear()
+    assert len(json.loads(weft("run", f"{NAME}:{tag}", "hi", "--max-tokens", 2, "--json").stdout)["tokens"]) == 2
+    assert json.loads(weft("info", f"{NAME}:{tag}", "--json").stdout)["quant"] == "gguf"
+    assert json.loads(weft("tokenize", f"{NAME}:{tag}", stdin="<|im_end|>").stdout) == [2]
+    assert not hub.requests
+
+
+EVERY_TAG = "Q8_0, plain, BF16, tiny-F16, Q4_K_M, UD-Q4_K_M, tiny-draft-F16, iq4_xs\n"
+
+
+@pytest.mark.parametrize(
+    ("name", "words"),
+    [
+        (f"{NAME}:Q2_K", f"no file with the tag Q2_K; choose from {EVERY_TAG}"),
+        (f"{NAME}:F16", "several files with the tag F16; choose from tiny-F16, tiny-draft-F16\n"),
+        (NAME, f"name one as {Q4}, choosing from {EVERY_TAG}"),
+    ],
+)
+@pytest.mark.parametrize("command", ["pull", "tokenize"])
+def test_wrong_tag_lists_the_tags(weft, cache, ggufs, command, name, words):
+    assert words in weft(command, name, check=False).stderr
+    assert not cache.exists()
+
+
+def test_tag_on_a_model_without_gguf(weft, model):
+    assert "name it without a tag" in refusal(weft, Q4)
+
+
+def test_mistyped_file_is_not_sought_on_the_hub(weft, hub):
+    assert "no model at 'models/tiny.gguf'" in refusal(weft, "models/tiny.gguf")
+    assert not hub.requests
+
+
+def test_quantize_refuses_a_tag_before_fetching(weft, hub, ggufs, tmp_path):
+    assert "runs a GGUF as it is" in weft("quantize", Q4, "--out", tmp_path / "out", check=False).stderr
+    assert not hub.requests
+
+
+def test_part_missing_from_the_repository(weft, ggufs):
+    del ggufs.files[Q8_PARTS[2]]
+    assert f"lacks the shard {Q8_PARTS[2]}" in refusal(weft, Q8)
+
+
+def test_part_missing_from_the_cache(weft, cache, ggufs):
+    first = pull(weft, Q8)
+    blob(cache, ggufs, Q8_PARTS[1]).unlink()
+    assert listed(weft)[Q8][0] == "incomplete"
+    assert pull(weft, Q8) == first
+    assert listed(weft) == {Q8: ("download", sum(len(ggufs.files[part]) for part in Q8_PARTS))}
+
+
+@pytest.mark.parametrize(
+    ("keys", "type_number", "words"),
+    [
+        ({"general.architecture": "gemma3"}, 0, "architecture 'gemma3'"),
+        ({"tokenizer.ggml.model": "llama"}, 0, "SentencePiece"),
+        ({}, 40, "has the type NVFP4"),
+    ],
+)
+def test_gguf_is_refused_by_its_headers(weft, cache, ggufs, converted, keys, type_number, words):
+    """The second part is longer than what weft reads of it."""
+    large = {"blk.0.ffn_up.weight": tiny_gguf.Tensor(type_number, (8192, 192), bytes(8 << 20))}
+    ggufs.files |= tiny_gguf.pack_parts("tiny-Q5_K", converted[0] | keys, converted[1] | large, 2)
+    assert words in refusal(weft, f"{NAME}:Q5_K")
+    assert not cache.exists()
+
+
+def test_header_too_long_to_preview(weft, ggufs, converted):
+    ggufs.files[Q4_FILE] = tiny_gguf.pack({"general.license": "x" * (17 << 20)} | converted[0], converted[1])
+    assert pull(weft, Q4).read_bytes() == ggufs.files[Q4_FILE]
+
+
+def test_tags_of_different_commits_stay_usable(weft, hub, ggufs):
+    older = pull(weft, Q4)
+    ggufs.commit = "ab" * 20
+    newer = pull(weft, Q8)
+    hub.requests.clear()
+    assert (pull(weft, Q4), pull(weft, Q8), hub.requests) == (older, newer, [])
+
+
+def test_list_and_remove_tags(weft, cache, ggufs, tiny):
+    plain = repository_of(tiny("llama")).files
+    ggufs.files |= plain
+    for name in (NAME, Q4, Q8):
+        pull(weft, name)
+    sizes = {NAME: sum(map(len, plain.values())), Q4: len(ggufs.files[Q4_FILE])}
+    sizes[Q8] = sum(len(ggufs.files[part]) for part in Q8_PARTS)
+    assert listed(weft) == {name: ("download", size) for name, size in sizes.items()}
+    weft("rm", Q8)
+    assert listed(weft) == {name: ("download", sizes[name]) for name in (NAME, Q4)}
+    assert Q8 in weft("rm", Q8, check=False).stderr
+    weft("rm", NAME)
+    assert listed(weft) == {}
+    pull(weft, Q4)
+    weft("rm", Q4)
+    assert not (cache / FOLDER).exists()
+
+
+# ---- tokenize ----
+
+
+def test_tokenize_fetches_no_weights(weft, hub, model, tiny):
+    expected = weft("tokenize", tiny("llama"), stdin="some text").stdout
+    assert weft("tokenize", NAME, stdin="some text").stdout == expected
+    assert hub.starts(WEIGHTS) == []
+    assert weft("tokenize", NAME, stdin="some text", env={"HF_HUB_OFFLINE": "1"}).stdout == expected
+    assert listed(weft) == {}
+    assert contents(pull(weft)) == model.files
+
+
+def test_tokenize_reads_only_the_header_of_a_gguf(weft, cache, ggufs, tiny):
+    assert weft("tokenize", Q8, stdin="some text").stdout == weft("tokenize", tiny("llama"), stdin="some text").stdout
+    assert not cache.exists()

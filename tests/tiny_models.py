@@ -307,7 +307,7 @@ CHAT_TEMPLATE = (
 )
 
 
-def write_tokenizer(folder):
+def tokenizer_json():
     """Byte-level BPE over pairs of letters. As in real models, the output head has more rows than there are tokens."""
     markers = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]
     printable = [*range(33, 127), *range(161, 173), *range(174, 256)]
@@ -316,7 +316,7 @@ def write_tokenizer(folder):
     tokens = markers + alphabet + [first + second for first, second in merges]
     byte_level = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": True, "use_regex": True}
     flags = {"single_word": False, "lstrip": False, "rstrip": False, "normalized": False, "special": True}
-    tokenizer = {
+    return {
         "version": "1.0",
         "added_tokens": [{"id": index, "content": marker} | flags for index, marker in enumerate(markers)],
         "normalizer": None,
@@ -329,8 +329,11 @@ def write_tokenizer(folder):
             "merges": [f"{first} {second}" for first, second in merges],
         },
     }
-    write_json(folder / "tokenizer.json", tokenizer)
-    settings = {"bos_token": markers[1], "eos_token": markers[2], "chat_template": CHAT_TEMPLATE}
+
+
+def write_tokenizer(folder):
+    write_json(folder / "tokenizer.json", tokenizer_json())
+    settings = {"bos_token": "<|im_start|>", "eos_token": "<|im_end|>", "chat_template": CHAT_TEMPLATE}
     write_json(folder / "tokenizer_config.json", settings)
 
 

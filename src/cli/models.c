@@ -19,7 +19,7 @@ static bool pull(const arguments *a, weft_error *err) {
     return true;
 }
 
-const command pull_command = {"pull",          "MODEL", "Download and convert a model, and print its folder.", 1, 1,
+const command pull_command = {"pull",          "MODEL", "Download and convert a model, and print where it is.", 1, 1,
                               CONVERT_OPTIONS, pull};
 
 static bool quantize(const arguments *a, weft_error *err) {
@@ -32,7 +32,7 @@ static bool quantize(const arguments *a, weft_error *err) {
     convert_options as_stored = options;
     as_stored.quant = "none";
     path source;
-    if (checkpoint_is_gguf(a->operands[0]))
+    if (is_hub_name(a->operands[0]) ? hub_tag(a->operands[0]) != NULL : checkpoint_is_gguf(a->operands[0]))
         return FAIL(err, WEFT_ERR_UNSUPPORTED, "weft runs a GGUF as it is; to quantize, name the model's safetensors");
     if (!store_fetch(a->operands[0], &as_stored, &source, err) || !converted_export(source.text, out, &options, err))
         return false;
@@ -50,7 +50,7 @@ const command quantize_command = {"quantize",
 
 static void list_row(bytes *rows, bool as_json, const char *name, const char *form, uint64_t size) {
     if (!as_json) {
-        bytes_printf(rows, "%-44s %-10s %9s\n", name, form, human_bytes(size).text);
+        bytes_printf(rows, "%-48s %-10s %9s\n", name, form, human_bytes(size).text);
         return;
     }
     bytes_append_text(rows, rows->length ? ", {" : "{");

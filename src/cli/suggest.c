@@ -14,8 +14,8 @@ static const struct {
     {"HuggingFaceTB/SmolLM2-1.7B-Instruct", 3.4, 1.0, "small and quick"},
     {"unsloth/Qwen3.5-4B-GGUF:Q4_K_M", 2.7, 2.7, "reasons, and suits a laptop"},
     {"unsloth/Qwen3.5-9B-GGUF:Q4_K_M", 5.7, 5.7, "stronger, at half the speed"},
-    {"unsloth/Qwen3.6-27B-GGUF:Q4_K_M", 17, 17, "strongest, and slow on a CPU"},
-    {"unsloth/Qwen3.6-35B-A3B-GGUF:UD-Q4_K_M", 22, 22, "strong, and as quick as a 4B"},
+    {"unsloth/Qwen3.6-27B-GGUF:Q4_K_M", 16.8, 16.8, "strongest, and slow on a CPU"},
+    {"unsloth/Qwen3.6-35B-A3B-GGUF:UD-Q4_K_M", 22.1, 22.1, "strong, and as quick as a 4B"},
 };
 
 void suggest_models(void) {

@@ -17,12 +17,14 @@ bool text_file_tokens(const checkpoint *files, const char *name, token_list *sta
     return ok;
 }
 
-static bool tokenize(const arguments *a, weft_error *err) {
+static checkpoint *open_text(const char *name, weft_error *err) {
     path files;
-    convert_options as_stored = {.quant = "none", .progress.report = show_progress};
-    if (!store_locate(a->operands[0], "q4", &files, NULL) && !store_fetch(a->operands[0], &as_stored, &files, err))
-        return false;
-    checkpoint *opened = checkpoint_open_text(files.text, err);
+    if (store_locate(name, "q4", &files, err)) return checkpoint_open_text(files.text, err);
+    return is_hub_name(name) ? download_text(name, (progress){.report = show_progress}, err) : NULL;
+}
+
+static bool tokenize(const arguments *a, weft_error *err) {
+    checkpoint *opened = open_text(a->operands[0], err);
     tokenizer *t = opened ? tokenizer_load(opened, err) : NULL;
     checkpoint_close(opened);
     unsigned flags = a->text[OPTION_PLAIN] ? 0 : WEFT_TOKENIZE_MARKERS | WEFT_TOKENIZE_START;

@@ -54,12 +54,18 @@ bool checkpoint_is_gguf(const char *name) {
     return is_file(name) && (!ending || strcmp(ending, ".json") != 0);
 }
 
-static checkpoint *open_with(const char *name, bool (*read)(checkpoint *, weft_error *), weft_error *err) {
+checkpoint *checkpoint_new(const char *name, weft_error *err) {
     checkpoint *c = calloc(1, sizeof *c);
-    if (!c) return NULL_MEMORY(err);
-    c->name = arena_copy(&c->memory, name, strlen(name));
+    if (c && (c->name = arena_copy(&c->memory, name, strlen(name)))) return c;
+    free(c);
+    return NULL_MEMORY(err);
+}
+
+static checkpoint *open_with(const char *name, bool (*read)(checkpoint *, weft_error *), weft_error *err) {
+    checkpoint *c = checkpoint_new(name, err);
+    if (!c) return NULL;
     c->gguf = checkpoint_is_gguf(name);
-    if (c->name ? read(c, err) : FAIL_MEMORY(err)) return c;
+    if (read(c, err)) return c;
     checkpoint_close(c);
     return NULL;
 }

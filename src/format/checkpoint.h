@@ -38,6 +38,8 @@ void checkpoint_close(checkpoint *c);
 
 const tensor *checkpoint_find(const checkpoint *c, const char *name);
 
+/* For the readers: one that has only a name. */
+checkpoint *checkpoint_new(const char *name, weft_error *err);
 /* For the readers: maps one more file, which stays mapped until the checkpoint closes. */
 bool checkpoint_map(checkpoint *c, const char *name, mapping *out, weft_error *err);
 /* For the readers: room for `count` more tensors, zeroed and already counted. NULL when memory runs out. */

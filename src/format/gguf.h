@@ -4,7 +4,7 @@
 #include "format/checkpoint.h"
 
 /* Adds the tensors of one file of `file_size` bytes under GGUF's own names, and gives its keys as one JSON object.
- * `start` may be only the beginning of the file; then the tensors have no data. */
+ * `start` may be only the beginning of the file; then the tensors have no data. Else they point into it. */
 bool gguf_parse(checkpoint *c, mapping start, uint64_t file_size, const json **metadata, weft_error *err);
 
 /* The same for the file c->name and, if it is split, its other parts. Sets c->metadata. */

@@ -1,8 +1,10 @@
 #include "store/hub_cache.h"
 
 #include "base/lock.h"
+#include "format/gguf.h"
 #include "store/hub.h"
 #include "store/hub_settings.h"
+#include "store/hub_tags.h"
 
 #include <dirent.h>
 #include <errno.h>
@@ -17,12 +19,12 @@ enum { MAX_FILE_NAME = 1000, MAX_NOTE_BYTES = 1 << 20, MAX_FOLDER_DEPTH = 16 };
 
 const companion_file companion_files[COMPANION_COUNT] = {
     {"generation_config.json", false}, {"special_tokens_map.json", false}, {"chat_template.jinja", false},
-    {"chat_template.json", false},     {"tokenizer_config.json", true},    {"tokenizer.json", true},
+    {"chat_template.json", false},     {"tokenizer_config.json", true},    {TOKENIZER_FILE, true},
 };
 
 static path folder_under(const char *parent, const char *name) {
     int owner = (int)strcspn(name, "/");
-    return path_format("%s/" MODEL_PREFIX "%.*s--%s", parent, owner, name, name + owner + 1);
+    return path_format("%s/" MODEL_PREFIX "%.*s--%s", parent, owner, name, hub_repository(name).text + owner + 1);
 }
 
 path cache_model_folder(const char *name) { return folder_under(hub_cache_folder().text, name); }
@@ -90,31 +92,86 @@ static bool holds_companions(const char *folder, const char *commit, const char 
     return true;
 }
 
-bool hub_find(const char *name, path *snapshot) {
-    if (!hub_name_valid(name)) return false;
-    path folder = cache_model_folder(name);
-    bytes reference = {0};
-    arena memory = {0};
-    bool found = file_read_text(path_format("%s/refs/main", folder.text).text, MAX_NOTE_BYTES, &reference, NULL);
-    bytes_truncate(&reference, strcspn(bytes_text(&reference), "\n"));
-    const char *commit = bytes_text(&reference);
-    path files = path_format("%s/snapshots/%s", folder.text, commit);
-    found = found && is_lowercase_hex(commit, COMMIT_DIGITS) && holds(files.text, CONFIG_FILE) &&
-            holds_companions(folder.text, commit, files.text, &memory) && holds_weights(files.text, &memory);
-    if (found) *snapshot = files;
-    arena_free(&memory);
-    bytes_free(&reference);
-    return found;
-}
-
-/* ---- Listing ---- */
-
 /* The next entry but "." and "..", or NULL. Accepts NULL. */
 static const char *next_entry(DIR *folder) {
     for (const struct dirent *entry; folder && (entry = readdir(folder));)
         if (strcmp(entry->d_name, ".") != 0 && strcmp(entry->d_name, "..") != 0) return entry->d_name;
     return NULL;
 }
+
+typedef struct {
+    const char *files[MAX_GGUF_FILES];
+    size_t count;
+} gguf_list;
+
+static void gather_ggufs(const char *name, int depth, arena *memory, gguf_list *list) {
+    DIR *folder = depth < MAX_FOLDER_DEPTH ? opendir(name) : NULL;
+    for (const char *entry; list->count < MAX_GGUF_FILES && (entry = next_entry(folder));) {
+        path child = path_format("%s/%s", name, entry);
+        if (is_folder(child.text)) gather_ggufs(child.text, depth + 1, memory, list);
+        else if (gguf_is_model(entry) &&
+                 (list->files[list->count] = arena_copy(memory, child.text, strlen(child.text))))
+            list->count++;
+    }
+    if (folder) closedir(folder);
+}
+
+/* The first parts of the GGUF models of every revision: fetching one tag must not lose those fetched before. */
+static void cached_ggufs(const char *name, arena *memory, gguf_list *list) {
+    list->count = 0;
+    gather_ggufs(path_format("%s/snapshots", cache_model_folder(name).text).text, 0, memory, list);
+}
+
+/* Whether every part is there. Adds the sizes of those that are. */
+static bool measure_gguf(const char *first, uint64_t *total) {
+    bool whole = true;
+    for (int part = 1; part <= gguf_part_of(first).count; part++) {
+        int64_t size = cache_file_size(gguf_part_name(first, part).text);
+        whole &= size >= 0;
+        *total += (uint64_t)MAX(size, 0);
+    }
+    return whole;
+}
+
+/* Prefers the revision in use. */
+static bool find_gguf(const char *name, const char *snapshot, arena *memory, path *file) {
+    gguf_list list, whole = {.count = 0};
+    cached_ggufs(name, memory, &list);
+    for (int wanted = true; wanted >= false; wanted--)
+        for (size_t i = 0; i < list.count; i++)
+            if ((strncmp(list.files[i], snapshot, strlen(snapshot)) == 0) == wanted &&
+                measure_gguf(list.files[i], &(uint64_t){0}))
+                whole.files[whole.count++] = list.files[i];
+    const char *found = gguf_with_tag(hub_tag(name), whole.files, whole.count);
+    if (found) *file = path_format("%s", found);
+    return found;
+}
+
+bool hub_find(const char *name, hub_extent extent, path *files) {
+    if (!hub_name_valid(name)) return false;
+    path folder = cache_model_folder(name);
+    bytes reference = {0};
+    arena memory = {0};
+    file_read_text(path_format("%s/refs/main", folder.text).text, MAX_NOTE_BYTES, &reference, NULL);
+    bytes_truncate(&reference, strcspn(bytes_text(&reference), "\n"));
+    const char *commit = bytes_text(&reference);
+    path snapshot = path_format("%s/snapshots/%s", folder.text, commit);
+    bool found;
+    if (hub_tag(name)) {
+        found = find_gguf(name, snapshot.text, &memory, files);
+    } else {
+        found = is_lowercase_hex(commit, COMMIT_DIGITS) &&
+                holds_companions(folder.text, commit, snapshot.text, &memory) &&
+                (extent == HUB_TEXT ? holds(snapshot.text, TOKENIZER_FILE)
+                                    : holds(snapshot.text, CONFIG_FILE) && holds_weights(snapshot.text, &memory));
+        if (found) *files = snapshot;
+    }
+    arena_free(&memory);
+    bytes_free(&reference);
+    return found;
+}
+
+/* ---- Listing ---- */
 
 typedef struct {
     uint64_t bytes;
@@ -138,20 +195,47 @@ static void survey_folder(const char *name, bool count_links, int depth, survey 
     if (folder) closedir(folder);
 }
 
-static bool add_model(const char *entry, arena *memory, bytes *models) {
+static survey survey_repository(const char *folder) {
+    survey found = {0};
+    survey_folder(path_format("%s/blobs", folder).text, true, 0, &found);
+    survey_folder(path_format("%s/snapshots", folder).text, false, 0, &found);
+    return found;
+}
+
+static bool add_model(const char *name, uint64_t size, arena *memory, bytes *models) {
+    hub_model model = {arena_copy(memory, name, strlen(name)), size, hub_find(name, HUB_WHOLE, &(path){""})};
+    bytes_append(models, &model, sizeof model);
+    return model.name && !models->failed;
+}
+
+/* One for each tag, with the size of its largest revision, which is taken off `rest`. */
+static bool add_ggufs(const char *name, uint64_t *rest, arena *memory, bytes *models) {
+    gguf_list list;
+    cached_ggufs(name, memory, &list);
+    for (size_t i = 0; i < list.count; i++) {
+        path tag = gguf_tag_among(list.files[i], list.files, list.count);
+        if (gguf_with_tag(tag.text, list.files, list.count) != list.files[i]) continue;
+        uint64_t largest = 0;
+        for (size_t k = i; k < list.count; k++) {
+            uint64_t size = 0;
+            if (gguf_has_tag(list.files[k], tag.text)) measure_gguf(list.files[k], &size);
+            largest = MAX(largest, size);
+        }
+        *rest -= MIN(*rest, largest);
+        if (largest && !add_model(path_format("%s:%s", name, tag.text).text, largest, memory, models)) return false;
+    }
+    return true;
+}
+
+static bool add_repository(const char *entry, arena *memory, bytes *models) {
     if (strncmp(entry, MODEL_PREFIX, strlen(MODEL_PREFIX)) != 0) return true;
     const char *owner = entry + strlen(MODEL_PREFIX), *dashes = strstr(owner, "--");
     if (!dashes) return true;
-    path name = path_format("%.*s/%s", (int)(dashes - owner), owner, dashes + 2), snapshot;
+    path name = path_format("%.*s/%s", (int)(dashes - owner), owner, dashes + 2);
     if (!hub_name_valid(name.text)) return true;
-    path folder = cache_model_folder(name.text);
-    survey found = {0};
-    survey_folder(path_format("%s/blobs", folder.text).text, true, 0, &found);
-    survey_folder(path_format("%s/snapshots", folder.text).text, false, 0, &found);
-    if (!found.has_weights && !found.has_partial_file) return true;
-    hub_model model = {arena_copy(memory, name.text, strlen(name.text)), found.bytes, hub_find(name.text, &snapshot)};
-    bytes_append(models, &model, sizeof model);
-    return model.name && !models->failed;
+    survey found = survey_repository(cache_model_folder(name.text).text);
+    return add_ggufs(name.text, &found.bytes, memory, models) &&
+           (!(found.has_weights || found.has_partial_file) || add_model(name.text, found.bytes, memory, models));
 }
 
 static int compare_models(const void *a, const void *b) {
@@ -165,7 +249,7 @@ bool hub_list(arena *memory, hub_model **models, size_t *count, weft_error *err)
     if (!folder) return errno == ENOENT || file_fail(err, "read", cache.text);
     bytes found = {0};
     bool ok = true;
-    for (const char *entry; ok && (entry = next_entry(folder));) ok = add_model(entry, memory, &found);
+    for (const char *entry; ok && (entry = next_entry(folder));) ok = add_repository(entry, memory, &found);
     closedir(folder);
     *models = ok ? (hub_model *)arena_copy(memory, bytes_text(&found), found.length) : NULL;
     if (*models) qsort(*models, *count = found.length / sizeof **models, sizeof **models, compare_models);
@@ -191,28 +275,53 @@ static void remove_if_unused(const char *shared) {
     bytes_free(&links);
 }
 
-static void release_shared_blobs(const char *model_folder) {
-    path blobs = path_format("%s/blobs", model_folder);
-    char *store = realpath(path_format("%s/blobs", hub_cache_folder().text).text, NULL);
-    DIR *folder = store ? opendir(blobs.text) : NULL;
-    for (const char *entry; (entry = next_entry(folder));) {
-        path link = path_format("%s/%s", blobs.text, entry);
-        char *target = realpath(link.text, NULL);
-        bool shared = target && !strncmp(target, store, strlen(store)) && target[strlen(store)] == '/';
-        if (shared && unlink(link.text) == 0) remove_if_unused(target);
-        free(target);
-    }
-    if (folder) closedir(folder);
+static void remove_blob(const char *blob) {
+    char *store = realpath(path_format("%s/blobs", hub_cache_folder().text).text, NULL), *target = realpath(blob, NULL);
+    bool shared = store && target && !strncmp(target, store, strlen(store)) && target[strlen(store)] == '/';
+    if (unlink(blob) == 0 && shared) remove_if_unused(target);
+    free(target);
     free(store);
 }
 
-bool hub_remove(const char *name, weft_error *err) {
-    if (!hub_name_valid(name) || !is_folder(cache_model_folder(name).text))
-        return FAIL(err, WEFT_ERR_NOT_FOUND, "%.200s is not in %s; `weft list` shows what is", name,
-                    hub_cache_folder().text);
-    path folder = cache_model_folder(name);
+static bool remove_repository(const char *folder, weft_error *err) {
     /* First, so that a half-removed model does not look whole. */
-    if (!file_remove_tree(path_format("%s/refs", folder.text).text, err)) return false;
-    release_shared_blobs(folder.text);
-    return file_remove_tree(folder.text, err);
+    if (!file_remove_tree(path_format("%s/refs", folder).text, err)) return false;
+    DIR *blobs = opendir(path_format("%s/blobs", folder).text);
+    for (const char *entry; (entry = next_entry(blobs));) remove_blob(path_format("%s/blobs/%s", folder, entry).text);
+    if (blobs) closedir(blobs);
+    return file_remove_tree(folder, err);
+}
+
+/* A file of a snapshot, and the blob that it links to. */
+static bool remove_file(const char *folder, const char *file, weft_error *err) {
+    path target = {""};
+    const char *slash = readlink(file, target.text, sizeof target.text - 1) > 0 ? strrchr(target.text, '/') : NULL;
+    if (!file_remove_tree(file, err)) return false;
+    if (slash) remove_blob(path_format("%s/blobs%s", folder, slash).text);
+    return true;
+}
+
+static bool fail_absent(const char *name, weft_error *err) {
+    return FAIL(err, WEFT_ERR_NOT_FOUND, "%.200s is not in %s; `weft list` shows what is", name,
+                hub_cache_folder().text);
+}
+
+static bool remove_gguf(const char *name, const char *folder, weft_error *err) {
+    arena memory = {0};
+    gguf_list list;
+    cached_ggufs(name, &memory, &list);
+    bool ok = gguf_with_tag(hub_tag(name), list.files, list.count) || fail_absent(name, err);
+    for (size_t i = 0; ok && i < list.count; i++)
+        if (gguf_has_tag(list.files[i], hub_tag(name)))
+            for (int part = gguf_part_of(list.files[i]).count; ok && part >= 1; part--)
+                ok = remove_file(folder, gguf_part_name(list.files[i], part).text, err);
+    arena_free(&memory);
+    survey left = survey_repository(folder);
+    return ok && (left.bytes || left.has_partial_file || remove_repository(folder, err));
+}
+
+bool hub_remove(const char *name, weft_error *err) {
+    if (!hub_name_valid(name) || !is_folder(cache_model_folder(name).text)) return fail_absent(name, err);
+    path folder = cache_model_folder(name);
+    return hub_tag(name) ? remove_gguf(name, folder.text, err) : remove_repository(folder.text, err);
 }

@@ -14,6 +14,7 @@
 enum { COMMIT_DIGITS = 40, SHA1_DIGITS = 40, SHA256_DIGITS = 64 };
 
 #define CONFIG_FILE "config.json"
+#define TOKENIZER_FILE "tokenizer.json"
 #define SINGLE_WEIGHTS_FILE "model.safetensors"
 #define SHARD_INDEX_FILE "model.safetensors.index.json"
 

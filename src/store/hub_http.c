@@ -251,6 +251,17 @@ bool http_get_bytes(http_client *c, const char *url, size_t limit, bytes *body, 
     return http_get(c, url, &m.sink, err);
 }
 
+static bool start_write(http_sink *sink, const void *data, size_t size, weft_error *err) {
+    memory_sink *m = (memory_sink *)sink;
+    return memory_write(sink, data, MIN(size, m->limit - m->body->length), err) && m->body->length < m->limit;
+}
+
+bool http_get_start(http_client *c, const char *url, size_t limit, bytes *body, weft_error *err) {
+    memory_sink m = {{.restart = memory_restart, .write = start_write}, url, body, limit};
+    bytes_truncate(body, 0);
+    return http_get(c, url, &m.sink, err) || body->length == limit;
+}
+
 path http_next_page(const http_client *c) { return c->reply.next_page; }
 
 void http_append_escaped(bytes *url, const char *file) {
@@ -267,7 +278,7 @@ static void start_library(void) { curl_global_init(CURL_GLOBAL_DEFAULT); }
 static bool read_origin(path *origin, weft_error *err) {
     *origin = hub_endpoint();
     if (!begins_with(origin->text, "https://") && !begins_with(origin->text, "http://"))
-        return FAIL(err, WEFT_ERR_ARGUMENT, "HF_ENDPOINT is \"%.200s\"; it must begin with https:// or http://",
+        return FAIL(err, WEFT_ERR_NETWORK, "HF_ENDPOINT is \"%.200s\"; it must begin with https:// or http://",
                     origin->text);
     char *host = strchr(origin->text, ':') + strlen("://");
     host[strcspn(host, "/")] = 0;

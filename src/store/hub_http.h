@@ -23,6 +23,9 @@ bool http_get(http_client *client, const char *url, http_sink *sink, weft_error 
 /* The same into memory, replacing `body`. */
 bool http_get_bytes(http_client *client, const char *url, size_t limit, bytes *body, weft_error *err);
 
+/* The same for at most the first `limit` bytes of a longer body. */
+bool http_get_start(http_client *client, const char *url, size_t limit, bytes *body, weft_error *err);
+
 /* The address of the page that follows the last reply, or "". */
 path http_next_page(const http_client *client);
 

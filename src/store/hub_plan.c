@@ -2,13 +2,16 @@
 #include "store/hub_plan.h"
 
 #include "base/utf8.h"
+#include "format/gguf.h"
 #include "store/hub_cache.h"
 #include "store/hub_settings.h"
+#include "store/hub_tags.h"
 
 #include <stdlib.h>
 #include <string.h>
 
 enum { MAX_LISTED_FILES = 200000, MAX_PAGES = 1000, MAX_REPLY_BYTES = 64 << 20 };
+enum { FIRST_HEADER_BYTES = 16 << 20, LATER_HEADER_BYTES = 1 << 20 };
 static const int64_t MAX_FILE_BYTES = INT64_C(1) << 44; /* so that no sum of sizes overflows */
 
 static const json *get_json(hub_download *plan, const char *url, arena *memory, weft_error *err) {
@@ -116,27 +119,29 @@ static void choose(hub_download *plan, hub_file *file, bool is_weights) {
     if (is_weights) plan->weight_bytes += file->size;
 }
 
-static const json *read_json_file(hub_download *plan, const hub_file *file, weft_error *err) {
+static const json *read_json_file(hub_download *plan, const hub_file *file, arena *memory, weft_error *err) {
     bytes url = {0};
-    const json *value = plan_file_url(plan, file, &url, err) ? get_json(plan, url.data, &plan->memory, err) : NULL;
+    const json *value = plan_file_url(plan, file, &url, err) ? get_json(plan, url.data, memory, err) : NULL;
     bytes_free(&url);
     return value;
 }
 
+static bool choose_shard(hub_download *plan, const char *name, weft_error *err) {
+    hub_file *shard = plan_lookup(plan, name);
+    choose(plan, shard, true);
+    return shard || FAIL(err, WEFT_ERR_FORMAT, "%s lacks the shard %.200s; its upload may be unfinished, so try later",
+                         plan->name, name);
+}
+
 static bool choose_shards(hub_download *plan, hub_file *index_file, weft_error *err) {
-    const json *index = read_json_file(plan, index_file, err), *map = shard_map(index);
+    const json *index = read_json_file(plan, index_file, &plan->memory, err), *map = shard_map(index);
     if (!index) return false;
     if (!map)
         return FAIL(err, WEFT_ERR_FORMAT,
                     "%s: " SHARD_INDEX_FILE " does not name files of the model; tell its publisher", plan->name);
     choose(plan, index_file, false);
-    for (size_t i = 0; i < map->length; i++) {
-        hub_file *shard = plan_lookup(plan, map->members[i].value.text);
-        if (!shard)
-            return FAIL(err, WEFT_ERR_FORMAT, "%s lacks the shard %.200s; its upload may be unfinished, so try later",
-                        plan->name, map->members[i].value.text);
-        choose(plan, shard, true);
-    }
+    for (size_t i = 0; i < map->length; i++)
+        if (!choose_shard(plan, map->members[i].value.text, err)) return false;
     return true;
 }
 
@@ -146,12 +151,94 @@ static bool lists_suffix(const hub_download *plan, const char *suffix) {
     return false;
 }
 
+/* The first parts of the GGUF models, and how many there are. */
+static size_t list_ggufs(const hub_download *plan, const char *files[MAX_GGUF_FILES]) {
+    size_t count = 0;
+    for (size_t i = 0; i < plan->n_listed && count < MAX_GGUF_FILES; i++)
+        if (gguf_is_model(plan->listed[i].name) && cache_file_name_safe(plan->listed[i].name))
+            files[count++] = plan->listed[i].name;
+    return count;
+}
+
+/* Lists the tags there are, or those that a tag of several meanings could stand for. */
+static bool fail_tag(const hub_download *plan, const char *const *files, size_t count, weft_error *err) {
+    if (!count) return FAIL(err, WEFT_ERR_NOT_FOUND, "%s has no GGUF model; name it without a tag", plan->name);
+    bool ambiguous = false;
+    for (size_t i = 0; plan->tag && i < count; i++) ambiguous |= gguf_has_tag(files[i], plan->tag);
+    bytes tags = {0};
+    for (size_t i = 0; i < count && tags.length < sizeof err->message; i++)
+        if (!ambiguous || gguf_has_tag(files[i], plan->tag))
+            bytes_printf(&tags, "%s%s", tags.length ? ", " : "", gguf_tag_among(files[i], files, count).text);
+    if (plan->tag)
+        error_set(err, WEFT_ERR_NOT_FOUND, "%s has %s with the tag %s; choose from %s", plan->name,
+                  ambiguous ? "several files" : "no file", plan->tag, bytes_text(&tags));
+    else
+        error_set(err, WEFT_ERR_NOT_FOUND, "%s holds GGUF files; name one as %s:%s, choosing from %s", plan->name,
+                  plan->name, gguf_with_tag("Q4_K_M", files, count) ? "Q4_K_M" : "TAG", bytes_text(&tags));
+    bytes_free(&tags);
+    return false;
+}
+
+/* A header too long for the bytes that were read leaves no preview. */
+static bool read_header(hub_download *plan, const hub_file *file, weft_error *err) {
+    checkpoint *c = plan->preview;
+    bytes url = {0}, start = {0};
+    const json *metadata = NULL;
+    weft_error fault;
+    bool ok =
+        plan_file_url(plan, file, &url, err) &&
+        http_get_start(plan->http, url.data, c->metadata ? LATER_HEADER_BYTES : FIRST_HEADER_BYTES, &start, err) &&
+        file_check_not_placeholder(url.data, start.data, start.length, err);
+    mapping bytes_read = {(const uint8_t *)start.data, start.length};
+    if (ok && gguf_parse(c, bytes_read, file->size, &metadata, &fault)) {
+        if (!c->metadata) c->metadata = metadata;
+        for (size_t i = 0; i < c->n_tensors; i++) c->tensors[i].data = NULL;
+    } else if (ok && fault.code == WEFT_ERR_FORMAT && start.length < file->size) {
+        checkpoint_close(hub_plan_take_preview(plan));
+    } else if (ok) {
+        ok = FAIL(err, fault.code, "%s: %s: %s", plan->name, file->name, fault.message);
+    }
+    bytes_free(&url);
+    bytes_free(&start);
+    return ok;
+}
+
+static bool choose_gguf(hub_download *plan, weft_error *err) {
+    const char *files[MAX_GGUF_FILES];
+    size_t count = list_ggufs(plan, files);
+    const char *first = gguf_with_tag(plan->tag, files, count);
+    if (!first) return fail_tag(plan, files, count, err);
+    for (int part = 1; part <= gguf_part_of(first).count; part++)
+        if (!choose_shard(plan, gguf_part_name(first, part).text, err)) return false;
+    plan->preview = checkpoint_new(path_format("%s:%s", plan->name, plan->tag).text, err);
+    if (!plan->preview) return false;
+    plan->preview->gguf = true;
+    for (size_t i = 0; plan->preview && i < plan->n_files; i++)
+        if (!read_header(plan, &plan->files[i], err)) return false;
+    return true;
+}
+
 static bool fail_no_weights(const hub_download *plan, weft_error *err) {
+    const char *files[MAX_GGUF_FILES];
+    size_t count = list_ggufs(plan, files);
+    if (count) return fail_tag(plan, files, count, err);
     const char *cure = "choose a model that has " SINGLE_WEIGHTS_FILE " or its shards";
-    if (lists_suffix(plan, ".gguf")) cure = "it holds GGUF files, so name the model that they were made from";
-    else if (plan_lookup(plan, "adapter_config.json")) cure = "it is an adapter, so merge it into its base model first";
+    if (plan_lookup(plan, "adapter_config.json")) cure = "it is an adapter, so merge it into its base model first";
     else if (lists_suffix(plan, ".bin")) cure = "save it again with transformers, and give weft that folder";
     return FAIL(err, WEFT_ERR_UNSUPPORTED, "%s has no safetensors weights; %s", plan->name, cure);
+}
+
+static void choose_companions(hub_download *plan) {
+    for (size_t i = 0; i < COMPANION_COUNT; i++) choose(plan, plan_lookup(plan, companion_files[i].name), false);
+}
+
+static bool choose_text(hub_download *plan, weft_error *err) {
+    const char *files[MAX_GGUF_FILES];
+    size_t count = list_ggufs(plan, files);
+    choose_companions(plan);
+    if (plan_lookup(plan, TOKENIZER_FILE)) return true;
+    return count ? fail_tag(plan, files, count, err)
+                 : FAIL(err, WEFT_ERR_UNSUPPORTED, "%s has no " TOKENIZER_FILE "; choose a model that has", plan->name);
 }
 
 static bool choose_safetensors(hub_download *plan, weft_error *err) {
@@ -161,9 +248,9 @@ static bool choose_safetensors(hub_download *plan, weft_error *err) {
     if (!config)
         return FAIL(err, WEFT_ERR_UNSUPPORTED, "%s has no " CONFIG_FILE "; choose a model in the transformers layout",
                     plan->name);
-    plan->config = read_json_file(plan, config, err);
-    if (!plan->config) return false;
-    for (size_t i = 0; i < COMPANION_COUNT; i++) choose(plan, plan_lookup(plan, companion_files[i].name), false);
+    checkpoint *c = plan->preview = checkpoint_new(plan->name, err);
+    if (!c || !(c->config = read_json_file(plan, config, &c->memory, err))) return false;
+    choose_companions(plan);
     choose(plan, config, false);
     choose(plan, single, true);
     return single || choose_shards(plan, index, err);
@@ -181,7 +268,12 @@ static bool check_hashes(const hub_download *plan, weft_error *err) {
 
 /* ---- The plan ---- */
 
-bool hub_plan(const char *name, hub_download **out, weft_error *err) {
+static bool choose_files(hub_download *plan, hub_extent extent, weft_error *err) {
+    if (plan->tag) return choose_gguf(plan, err);
+    return extent == HUB_TEXT ? choose_text(plan, err) : choose_safetensors(plan, err);
+}
+
+bool hub_plan(const char *name, hub_extent extent, hub_download **out, weft_error *err) {
     *out = NULL;
     if (!hub_name_valid(name))
         return FAIL(err, WEFT_ERR_ARGUMENT, "\"%.200s\" is not a model name; one has the form owner/name", name);
@@ -190,9 +282,11 @@ bool hub_plan(const char *name, hub_download **out, weft_error *err) {
                     name, is_folder(cache_model_folder(name).text) ? "complete in" : "in", hub_cache_folder().text);
     hub_download *plan = calloc(1, sizeof *plan);
     if (!plan) return FAIL_MEMORY(err);
-    plan->name = keep(plan, name);
-    plan->http = plan->name || FAIL_MEMORY(err) ? http_open(plan->name, err) : NULL;
-    if (!plan->http || !read_commit(plan, err) || !read_listing(plan, err) || !choose_safetensors(plan, err) ||
+    const char *whole = keep(plan, name);
+    plan->name = keep(plan, hub_repository(name).text);
+    plan->tag = whole ? hub_tag(whole) : NULL;
+    plan->http = (whole && plan->name) || FAIL_MEMORY(err) ? http_open(plan->name, err) : NULL;
+    if (!plan->http || !read_commit(plan, err) || !read_listing(plan, err) || !choose_files(plan, extent, err) ||
         !check_hashes(plan, err)) {
         hub_plan_free(plan);
         return false;
@@ -201,7 +295,12 @@ bool hub_plan(const char *name, hub_download **out, weft_error *err) {
     return true;
 }
 
-const json *hub_plan_config(const hub_download *plan) { return plan->config; }
+checkpoint *hub_plan_take_preview(hub_download *plan) {
+    checkpoint *preview = plan->preview;
+    plan->preview = NULL;
+    return preview;
+}
+
 const char *hub_plan_commit(const hub_download *plan) { return plan->commit; }
 uint64_t hub_plan_total_bytes(const hub_download *plan) { return plan->total_bytes; }
 uint64_t hub_plan_weight_bytes(const hub_download *plan) { return plan->weight_bytes; }
@@ -209,6 +308,7 @@ uint64_t hub_plan_weight_bytes(const hub_download *plan) { return plan->weight_b
 void hub_plan_free(hub_download *plan) {
     if (!plan) return;
     http_close(plan->http);
+    checkpoint_close(plan->preview);
     arena_free(&plan->memory);
     free(plan);
 }

@@ -13,9 +13,10 @@ typedef struct {
 
 struct hub_download {
     arena memory;
-    const char *name, *commit;
+    const char *name, *commit; /* the name is without its tag */
+    const char *tag;
     http_client *http;
-    const json *config;
+    checkpoint *preview;
     hub_file *listed; /* every file of the commit, by name */
     size_t n_listed;
     hub_file *files; /* those to fetch, in order; their names and hashes are safe in paths */

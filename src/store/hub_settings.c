@@ -51,7 +51,7 @@ static bool append_token(bytes *token, const char *text, const char *source, wef
     size_t length = 0;
     while (isascii(text[length]) && isgraph(text[length])) length++;
     if (text[length + strspn(text + length, blank)])
-        return FAIL(err, WEFT_ERR_ARGUMENT,
+        return FAIL(err, WEFT_ERR_NETWORK,
                     "%s holds more than an access token; copy one from https://huggingface.co/settings/tokens", source);
     bytes_append(token, text, length);
     return !token->failed || FAIL_MEMORY(err);

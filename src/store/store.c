@@ -1,5 +1,6 @@
 #include "store/store.h"
 
+#include "format/gguf.h"
 #include "model/family.h"
 #include "store/hub.h"
 
@@ -23,7 +24,10 @@ bool store_options(const weft_load_options *options, convert_options *out, weft_
 
 static bool keeps_source(const convert_options *options) { return !strcmp(options->quant, "none"); }
 
-static bool is_hub_name(const char *name) { return hub_name_valid(name) && !is_folder(name) && !is_file(name); }
+bool is_hub_name(const char *name) {
+    bool mistyped_file = gguf_part_of(name).count && !hub_tag(name);
+    return hub_name_valid(name) && !mistyped_file && !is_folder(name) && !is_file(name);
+}
 
 /* Sets where the source is, or an empty path. */
 static origin find_source(const char *name, path *source) {
@@ -31,7 +35,7 @@ static origin find_source(const char *name, path *source) {
         *source = path_format("%s", is_folder(name) || is_file(name) ? name : "");
         return origin_of_folder(name);
     }
-    if (hub_find(name, source)) return origin_of_hub(name, source->text);
+    if (hub_find(name, HUB_WHOLE, source)) return origin_of_hub(name, source->text);
     source->text[0] = 0;
     /* "models/mine" may also be a folder that was converted and then deleted. */
     origin folder = origin_of_folder(name);
@@ -42,7 +46,8 @@ static origin find_source(const char *name, path *source) {
 }
 
 static bool fail_unknown(const char *name, weft_error *err) {
-    return FAIL(err, WEFT_ERR_NOT_FOUND, "no model at '%s'; give a folder, or a Hugging Face name as owner/name", name);
+    return FAIL(err, WEFT_ERR_NOT_FOUND,
+                "no model at '%s'; give a folder, a .gguf file, or a Hugging Face name as owner/name", name);
 }
 
 /* Counts the parameters that wait to be converted: none if the files are converted already. */

@@ -7,11 +7,17 @@
 /* Checks the choices in `options` and fills in the defaults. */
 bool store_options(const weft_load_options *options, convert_options *out, weft_error *err);
 
-/* The files of `name` in the wanted form. A folder or file that exists wins over a hub name. */
+/* A folder or file that exists wins over a hub name. */
+bool is_hub_name(const char *name);
+
+/* The files of `name` in the wanted form. */
 bool store_fetch(const char *name, const convert_options *options, path *files, weft_error *err);
 
 /* Its first step for a hub name: refuses a model that weft cannot run, says what is coming, and fetches it. */
-bool download_model(const char *name, const convert_options *options, path *snapshot, weft_error *err);
+bool download_model(const char *name, const convert_options *options, path *files, weft_error *err);
+
+/* As checkpoint_open_text, for a hub name. Fetches no weights. */
+checkpoint *download_text(const char *name, progress p, weft_error *err);
 
 /* Any form of the model that is on this machine, the wanted one first. Downloads and converts nothing. */
 bool store_locate(const char *name, const char *quant, path *files, weft_error *err);
