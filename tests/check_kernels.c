@@ -45,7 +45,7 @@ static void verdict(const char *name, bool ok) {
     if (timing) {                                                                                                      \
         double best = INFINITY;                                                                                        \
         for (double begin = clock_seconds(), start; (start = clock_seconds()) < begin + 0.05;) {                       \
-            for (int repeat = 0; repeat < 8; repeat++) call;                                                           \
+            for (int repeat = 0; repeat < 8; repeat++) (call);                                                         \
             best = fmin(best, (clock_seconds() - start) / 8);                                                          \
         }                                                                                                              \
         printf("%-12s %-24s %8.2f G%s/s\n", isa_names[isa], name, (double)(work) / best / 1e9, unit);                  \
@@ -184,7 +184,7 @@ static void random_panel(weight_type type, int cols, bool extreme) {
 
 static bool product_agrees(weight_type type, int cols, bool extreme) {
     random_panel(type, cols, extreme);
-    fill(x, (size_t)(TOKENS * cols), 1);
+    fill(x, TOKENS * (size_t)cols, 1);
     for (int i = 0; extreme && i < TOKENS * cols; i++) x[i] = i / cols % 2 ? -1 : 1; /* the most that sums can reach */
     matrix m = {.type = type, .rows = weight_is_float(type) ? 29 : PANEL_ROWS, .cols = cols, .data = (buffer *)weights};
     if (type == WEIGHT_F8) m.block_scales = (buffer *)y;

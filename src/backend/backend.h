@@ -25,7 +25,7 @@ struct backend {
     /* Reads the buffer once as fast as the device can, for the roofline. Returns the seconds taken. */
     double (*time_reading)(backend *b, buffer *from, uint64_t size);
 
-#define DECLARE_OP(op) void (*op)(backend * b, const op_##op *arguments);
+#define DECLARE_OP(op) void (*(op))(backend * b, const op_##op *arguments);
     FOR_EACH_OP(DECLARE_OP)
 #undef DECLARE_OP
 };

@@ -65,7 +65,7 @@ static bool blame_the_file(weft_error *err) {
 static bool set_up(evaluation *e, const arguments *a, weft_error *err) {
     const char *text = a->text[OPTION_TEXT], *ids = a->text[OPTION_IDS];
     if (!text == !ids) return FAIL(err, WEFT_ERR_ARGUMENT, "give either --text FILE or --ids FILE");
-    if (text && access(text, R_OK) != 0) return file_fail(err, "open", text); /* before a long conversion */
+    if (text && access(text, R_OK) != 0) return file_fail(err, "open", text), false; /* before converting */
     weft_load_options options = load_options(a);
     if ((ids && !read_ids(ids, &e->tokens, err)) || !add_model(e, a->operands[0], &options, err)) return false;
     options.quant = "none";

@@ -20,6 +20,7 @@ void sequence_clear(sequence *s) {
 }
 
 static bool grow_table(sequence *s, int n_pages, weft_error *err) {
+    assert(s->capacity >= 0);
     if (n_pages <= s->capacity) return true;
     int32_t *pages = realloc(s->pages, 2 * (size_t)n_pages * sizeof *pages);
     if (!pages) return FAIL_MEMORY(err);

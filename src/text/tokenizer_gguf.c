@@ -104,7 +104,7 @@ static bool add_around(const tokenizer *t, const json *metadata, const char *key
 }
 
 tokenizer *tokenizer_from_gguf(const json *metadata, weft_error *err) {
-    const splitting *kind;
+    const splitting *kind = splittings;
     tokenizer_shape shape = {0};
     if (!find_splitting(metadata, &kind, err) || !measure(metadata, &shape, err)) return NULL;
     shape.nfc = flag(metadata, "normalizer.nfc", kind->traits & NFC);
