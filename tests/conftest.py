@@ -7,8 +7,10 @@ import shutil
 import subprocess
 from pathlib import Path
 
+import numpy as np
 import pytest
 import scripted_model
+import tiny_gguf
 import tiny_models
 
 PROGRAM = Path(os.environ.get("WEFT_BUILD", Path(__file__).parents[1] / "build")).resolve() / "weft"
@@ -66,6 +68,24 @@ def tiny(tmp_path_factory):
     """tiny("qwen3") is the folder of that row of tiny_models.MODELS. Tests share it: copy it before changing it."""
     root = tmp_path_factory.mktemp("tiny models")
     return functools.cache(lambda name: tiny_models.write_model(root / name, name))
+
+
+@pytest.fixture(scope="session")
+def gguf(tmp_path_factory):
+    """gguf("qwen3") is the first file of that row of tiny_gguf.VARIANTS, alone in its folder with its other parts."""
+    root = tmp_path_factory.mktemp("tiny gguf")
+    return functools.cache(lambda name: tiny_gguf.write_files(root / name, tiny_gguf.files_of(name)))
+
+
+@pytest.fixture
+def logits_of(weft, tmp_path):
+    def evaluate(model, ids, *args, **options):
+        listed, saved = tmp_path / "ids.json", tmp_path / "logits.npy"
+        listed.write_text(json.dumps(ids))
+        weft("eval", model, "--ids", listed, "--save-logits", saved, *args, **options)
+        return np.load(saved)
+
+    return evaluate
 
 
 @pytest.fixture

@@ -1,9 +1,9 @@
 """A tiny Qwen3.5 that says what a test tells it to: each token of a script is always followed by the next."""
 
 import itertools
-import json
 
 import numpy as np
+import tiny_gguf
 import tiny_models
 
 # Like the published templates, it opens the reasoning itself and leaves it out of earlier turns.
@@ -14,6 +14,7 @@ THINKING_TEMPLATE = (
 THINKING_SCRIPT = ["\n", "hm", "mm", "</think>", "ye", "s", "<|im_end|>"]
 
 CONFIG = tiny_models.qwen35_config(64, "LF", (2, 1, 64), (1, 2, 32), ffn=64, max_position_embeddings=1 << 20)
+MODEL = tiny_models.Model(CONFIG, dtype="F32")
 
 
 def spelling(piece):
@@ -23,29 +24,41 @@ def spelling(piece):
     return "".join(chr(256 + moved.index(byte) if byte in moved else byte) for byte in data)
 
 
-def add_reasoning_markers(folder):
-    tokenizer = json.loads((folder / "tokenizer.json").read_text("utf-8"))
+def reasoning_tokenizer():
+    tokenizer = tiny_models.tokenizer_json()
     ids = dict(tokenizer["model"]["vocab"])
     for marker in ("<think>", "</think>"):
         ids[marker] = len(ids)
         tokenizer["added_tokens"].append({"id": ids[marker], "content": marker, "special": False, "normalized": False})
-    tiny_models.write_json(folder / "tokenizer.json", tokenizer)
-    return ids
+    return tokenizer, ids
 
 
-def write(folder, script, template=None):
+def make_arrays(script, ids):
     """A piece is one byte, a marker, or a letter after a letter or a space. Prompts end in a newline."""
-    model = tiny_models.Model(CONFIG, dtype="F32")
-    tiny_models.write_model(folder, "scripted", model)
-    ids = add_reasoning_markers(folder)
-    arrays = tiny_models.make_arrays("scripted", model)
+    arrays = tiny_models.make_arrays("scripted", MODEL)
     embedding, head = arrays["model.embed_tokens.weight"], arrays["lm_head.weight"]
     arrays["model.norm.weight"][:] = 0
     for axis, (piece, successor) in enumerate(itertools.pairwise(script)):
         direction = np.eye(CONFIG["hidden_size"])[axis]
         embedding[ids[spelling(piece)]] = 1000 * direction  # far louder than what the layers add
         head[ids[spelling(successor)]] += 5 * direction
-    tiny_models.write_safetensors(folder / "model.safetensors", arrays)
+    return arrays
+
+
+def write(folder, script, template=None):
+    tokenizer, ids = reasoning_tokenizer()
+    tiny_models.write_model(folder, "scripted", MODEL)
+    tiny_models.write_json(folder / "tokenizer.json", tokenizer)
+    tiny_models.write_safetensors(folder / "model.safetensors", make_arrays(script, ids))
     if template:
         (folder / "chat_template.jinja").write_text(template)
     return folder
+
+
+def write_gguf(folder, script, template=tiny_models.CHAT_TEMPLATE, keys=None):
+    tokenizer, ids = reasoning_tokenizer()
+    usual = tiny_gguf.model_keys(CONFIG, 0) | tiny_gguf.tokenizer_keys(tokenizer, "qwen35", CONFIG["vocab_size"])
+    arrays = tiny_gguf.convert_arrays(make_arrays(script, ids), CONFIG, ())
+    tensors = {name: tiny_gguf.encode(name, array, ("F32",)) for name, array in arrays.items()}
+    keys = usual | {"tokenizer.chat_template": template} | (keys or {})
+    return tiny_gguf.write(folder / "scripted.gguf", keys, tensors)

@@ -1,10 +1,10 @@
 """Logits on the stored weights, against those that references/logits.py recorded from transformers."""
 
-import json
 from pathlib import Path
 
 import numpy as np
 import pytest
+import tiny_gguf
 import tiny_models
 from logit_summary import distance
 
@@ -18,25 +18,34 @@ PLAIN_BOUND = 1.5e-3
 every_instruction_set = pytest.mark.parametrize("cpu", ["c", "avx2", "avx512"])
 
 
-def check(weft, scratch, folder, name, cpu):
+def recorded(name):
     with np.load(REFERENCES / f"{name}.npz") as archive:
-        reference = dict(archive)
-    assert tiny_models.fingerprint(folder) == reference["fingerprint"], "the model changed: run `make references`"
-    ids, saved = scratch / "ids.json", scratch / "logits.npy"
-    ids.write_text(json.dumps(reference["ids"].tolist()))
-    weft("eval", folder, "--quant", "none", "--ids", ids, "--save-logits", saved, env={"WEFT_CPU": cpu})
-    logits = np.load(saved)
+        return dict(archive)
+
+
+def compare(logits_of, model, reference, cpu):
+    logits = logits_of(model, reference["ids"].tolist(), "--quant", "none", env={"WEFT_CPU": cpu})
     assert (logits.dtype, logits.shape) == (np.float32, tuple(reference["shape"]))
     assert distance(logits, reference, "half") <= SAME_CACHE_BOUND
     assert distance(logits, reference, "plain") <= PLAIN_BOUND
 
 
+def check(logits_of, folder, reference, cpu):
+    assert tiny_models.fingerprint(folder) == reference["fingerprint"], "the model changed: run `make references`"
+    compare(logits_of, folder, reference, cpu)
+
+
 @every_instruction_set
 @pytest.mark.parametrize("name", tiny_models.MODELS)
-def test_tiny_model(weft, tmp_path, tiny, name, cpu):
-    check(weft, tmp_path, tiny(name), name, cpu)
+def test_tiny_model(logits_of, tiny, name, cpu):
+    check(logits_of, tiny(name), recorded(name), cpu)
+
+
+@pytest.mark.parametrize("name", tiny_gguf.FLOAT_VARIANTS)
+def test_tiny_model_as_gguf(logits_of, gguf, name):
+    compare(logits_of, gguf(name), recorded(tiny_gguf.VARIANTS[name].model), None)
 
 
 @every_instruction_set
-def test_real_model(weft, tmp_path, smollm, cpu):
-    check(weft, tmp_path, smollm, "smollm", cpu)
+def test_real_model(logits_of, smollm, cpu):
+    check(logits_of, smollm, recorded("smollm"), cpu)

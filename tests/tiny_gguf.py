@@ -1,5 +1,6 @@
 """The tiny models as GGUF files. references/gguf_files.py checks that llama.cpp's converter writes the same."""
 
+import functools
 import math
 import re
 import struct
@@ -100,6 +101,11 @@ def pack_parts(stem, keys, tensors, count=1):
     return files
 
 
+def write(file, keys, tensors):
+    file.write_bytes(pack(keys, tensors))
+    return file
+
+
 def write_files(folder, files):
     """Returns the first."""
     folder.mkdir(parents=True, exist_ok=True)
@@ -127,7 +133,6 @@ SIZE_KEYS = {
     "linear_key_head_dim": "ssm.state_size",
     "linear_num_key_heads": "ssm.group_count",
     "linear_num_value_heads": "ssm.time_step_rank",
-    "full_attention_interval": "full_attention_interval",
 }
 
 
@@ -159,7 +164,7 @@ def model_keys(config, mtp_layers):
     if name.startswith("qwen35"):
         keys["ssm.inner_size"] = config["linear_num_value_heads"] * config["linear_value_head_dim"]
         keys |= {"rope.dimension_count": width // 4, "rope.dimension_sections": [*rope["mrope_section"], 0]}
-    if "layer_types" in config:
+        keys["full_attention_interval"] = 4  # whatever the config says
         recurrent = [is_recurrent(config, index) for index in range(config["num_hidden_layers"])]
         keys["attention.recurrent_layers"] = recurrent + [False] * mtp_layers
     if mtp_layers:
@@ -345,14 +350,20 @@ VARIANTS = {
     "qwen35-moe-fused": Variant("qwen35-moe-many", fused=("ffn_gate_up_exps", "attn_qkv")),
     "llama3-every-type": Variant("llama3", types=tuple(TYPES)),
     "qwen35-every-type": Variant("qwen35", fused=(*DENSE_FUSED, "attn_qkv"), types=tuple(TYPES)),
+    "qwen3-moe-every-type": Variant("qwen3-moe", types=tuple(TYPES)),
     "qwen35-moe-every-type": Variant("qwen35-moe", types=tuple(TYPES)),
-}
+} | {f"qwen35-moe-{name}": Variant("qwen35-moe", types=(name,)) for name in TYPES if name != "F32"}
+FLOAT_VARIANTS = [name for name, variant in VARIANTS.items() if variant.types == ("F32",)]
+
+
+@functools.lru_cache(maxsize=1)
+def arrays_of(model):
+    return tiny_models.make_arrays(model, tiny_models.MODELS[model])
 
 
 def convert(variant):
     """The keys and the tensors."""
-    model = tiny_models.MODELS[variant.model]
-    config, arrays = text_config(model.config), tiny_models.make_arrays(variant.model, model)
+    config, arrays = text_config(tiny_models.MODELS[variant.model].config), arrays_of(variant.model)
     keys = model_keys(config, int("mtp.fc.weight" in arrays))
     keys |= tokenizer_keys(tiny_models.tokenizer_json(), "gpt-2", config["vocab_size"])
     keys |= {"tokenizer.ggml.bos_token_id": 1, "tokenizer.ggml.eos_token_id": 2}
@@ -365,13 +376,11 @@ def files_of(name):
     return pack_parts(name, *convert(VARIANTS[name]), VARIANTS[name].parts)
 
 
-def fingerprint(files):
-    return zlib.crc32(b"".join(files.values()))
+def fingerprint(contents):
+    return zlib.crc32(b"".join(contents))
 
 
 # ---- Comparing logits ----
-
-ROUNDED_BOUND = 0.06  # both engines round activations to 8 bits, each in its own way
 
 
 def ids_of(name):
