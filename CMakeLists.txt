@@ -32,7 +32,7 @@ function(sources_in result)
 endfunction()
 
 find_package(Threads REQUIRED)
-sources_in(core_sources base format quant backend backend/cpu state model engine)
+sources_in(core_sources base format quant backend backend/cpu state model draft engine)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   # Only these files may use more than the baseline instruction set.
   set(simd src/backend/cpu/simd)

@@ -97,6 +97,17 @@ static void check_to_halves(void) {
     TIME("to_halves", N, "value", fast.to_halves(ours, x, N))
 }
 
+static void check_first_above(void) {
+    bool ok = true;
+    fill(x, MAX_COLS, 1);
+    x[7] = NAN;
+    for (int n = 0; n < 200; n++)
+        for (int first = 0; first <= n; first += 3)
+            ok &= fast.first_above(x, first, n, 0.95f) == plain.first_above(x, first, n, 0.95f);
+    verdict("first_above", ok);
+    TIME("first_above", MAX_COLS, "value", fast.first_above(x, 0, MAX_COLS, 2))
+}
+
 static void check_round_inputs(void) {
     enum { GROUPS = MAX_COLS / GROUP_COLS };
     bool ok = true;
@@ -318,6 +329,7 @@ int main(int argc, char **argv) {
         fast = kernels_for(isa);
         check_elementwise();
         check_to_halves();
+        check_first_above();
         check_round_inputs();
         for (weight_type type = 0; type < N_WEIGHT_TYPES; type++) check_product(type);
         check_multiply_halves();

@@ -9,6 +9,7 @@ typedef struct backend backend;
 struct backend {
     char name[64];
     int threads;
+    float free_rows; /* roughly, the rows that it can multiply in the time of reading the weights */
 
     /* Releases every buffer too. */
     void (*destroy)(backend *b);

@@ -28,6 +28,7 @@ enum {
     CONV_TAPS = 4,
     MAX_EXPERTS = 1024,
     MAX_CHOICES = 16, /* experts for each token, a shared one included */
+    MAX_TOP = 1024,
 };
 
 typedef struct {
@@ -93,12 +94,13 @@ typedef struct {
     buffer *out;
 } op_embed;
 
-/* out[row] = cosines, then sines, of position * frequencies[0..n_pairs), times `magnitude`. */
+/* out[row] = cosines, then sines, of (position + shift) * frequencies[0..n_pairs), times `magnitude`. */
 typedef struct {
     batch batch;
     buffer *frequencies;
     int32_t n_pairs;
     float magnitude;
+    int32_t shift;
     buffer *out;
 } op_angles;
 
@@ -107,6 +109,7 @@ typedef struct {
     buffer *in;
     buffer *chosen_rows; /* int32[out.n_rows], or NULL for the first rows */
     buffer *norm;        /* [cols]; with NULL there is no norm, and out.floats must be `in` */
+    buffer *norm_bias;   /* may be NULL */
     float epsilon;
     buffer *channel_scales; /* padded to whole groups; NULL for no scales and no transform */
     activations out;
@@ -121,7 +124,7 @@ typedef struct {
     buffer *out[MAX_PRODUCTS];
 } op_multiply;
 
-/* out = silu(gate * in) * (up * in) */
+/* out = silu(gate * in) * (up * in), or if `up` has no rows, gelu(gate * in) */
 typedef struct {
     activations in;
     matrix gate, up;
@@ -135,8 +138,23 @@ typedef struct {
     buffer *logits;
 } op_refine;
 
+/* The places and values of each row's `count` largest values, largest first; of equal values, the earlier. */
+typedef struct {
+    buffer *in; /* [n_rows][cols] */
+    int32_t n_rows, cols, count;
+    buffer *places, *values; /* [n_rows][count]; places are int32 */
+} op_top;
+
+/* Row first + i of `to` becomes row rows[i] of `from`, which has the same type and width. */
+typedef struct {
+    matrix to, from;
+    buffer *rows; /* int32[count] */
+    int32_t first, count;
+} op_gather;
+
 /* Norms each head of q and k, turns them by the row's angles, stores k and v in the row's slot, and then lets each row
- * attend to the committed tokens up to its position and to the guesses on its own path. Overwrites k. */
+ * attend to the committed tokens up to its position and to the guesses on its own path. Overwrites k.
+ * Without q it only stores. */
 typedef struct {
     batch batch;
     kv_layer cache;
@@ -148,6 +166,8 @@ typedef struct {
     int32_t n_pairs;
     bool adjacent_pairs; /* element 2i turns with 2i + 1, and not i with i + n_pairs */
     bool gated;          /* each head of q is followed by a gate, whose sigmoid multiplies that head's output */
+    int32_t window;      /* if set, a row sees only so many positions up to its own */
+    bool see_ahead;      /* a row also sees the later rows of its tree, which is a chain */
     buffer *out;
 } op_attend;
 
@@ -227,14 +247,22 @@ typedef struct {
     uint64_t size;
 } op_copy;
 
+/* The first `cols` of to[i] become, or with `add` gain, those of from[rows[i]]. Strides count floats. */
+typedef struct {
+    buffer *to, *from;
+    buffer *rows; /* int32[n_rows], or NULL for the first rows */
+    int32_t n_rows, cols, to_stride, from_stride;
+    bool add;
+} op_move_rows;
+
 /* sums[col] += in[row][col]^2 over all rows, and sums[cols] counts the rows. */
 typedef struct {
     activations in;
     buffer *sums;
 } op_sum_squares;
 
-#define FOR_EACH_OP(X)                                                                                                 \
-    X(embed)                                                                                                           \
-    X(angles)                                                                                                          \
-    X(prepare)                                                                                                         \
-    X(multiply) X(gated) X(refine) X(attend) X(move_slots) X(delta) X(delta_commit) X(experts) X(copy) X(sum_squares)
+/* clang-format off */
+#define FOR_EACH_OP(X) \
+    X(embed) X(angles) X(prepare) X(multiply) X(gated) X(refine) X(top) X(gather) X(attend) X(move_slots) X(delta) \
+    X(delta_commit) X(experts) X(copy) X(move_rows) X(sum_squares)
+/* clang-format on */

@@ -56,7 +56,7 @@ static bool run_pass(bench *b, sequence *s, int n_sure, int n_guesses, int n_out
     token_tree tree = {s, tokens, n_sure, n_guesses, parents};
     if (!model_forward(b->model, &(pass){.trees = &tree, .n_trees = 1, .outputs = outputs, .n_outputs = n_outputs},
                        b->err) ||
-        !model_read_logits(b->model, b->logits, n_outputs, b->err))
+        !model_read_logits(b->model, b->logits, 0, n_outputs, b->err))
         return false;
     model_commit(b->model, s, n_guesses - 1);
     return true;
@@ -135,7 +135,7 @@ static void report_sizes(bytes *r, const char *key, const samples sizes[N_SIZES]
 
 static bool report(const bench *b, bool as_json) {
     const model *m = b->model;
-    uint64_t token_bytes = model_token_bytes(m, b->base.length + DECODE_TOKENS / 2);
+    uint64_t token_bytes = model_pass_bytes(m, 1, b->base.length + DECODE_TOKENS / 2);
     double roofline = median(&b->roofline), decode = median(&b->decode), used = decode * (double)token_bytes / 1e9;
     if (!as_json) {
         printf("%s%s | %s, %d threads | depth %d\n", m->quant, m->random ? ", RANDOM WEIGHTS" : "", m->backend->name,

@@ -117,7 +117,7 @@ static bool feed(subject *s, const int32_t *tokens, int n, weft_error *err) {
     token_tree chain = {.sequence = &s->sequence, .tokens = tokens, .n_sure = n};
     return model_forward(s->opened.model, &(pass){.trees = &chain, .n_trees = 1, .outputs = rows, .n_outputs = n},
                          err) &&
-           model_read_logits(s->opened.model, s->logits, n, err);
+           model_read_logits(s->opened.model, s->logits, 0, n, err);
 }
 
 static bool score_piece(evaluation *e, size_t first, size_t end, weft_error *err) {

@@ -125,7 +125,7 @@ static void harvest(engine *e, const plan *p, double start) {
         if (decoding) {
             totals->decoded += has_logits;
             totals->decode_passes++;
-            totals->decode_bytes += model_token_bytes(e->model, j->sequence.length);
+            totals->decode_bytes += model_pass_bytes(e->model, 1, j->sequence.length);
         }
         if (finish != WEFT_RUNNING) retire(e, j, finish);
     }
@@ -141,7 +141,7 @@ static void step(engine *e) {
     weft_error err;
     pass work = {.trees = p.trees, .n_trees = p.n_jobs, .outputs = p.outputs, .n_outputs = p.n_outputs};
     pthread_mutex_unlock(&e->lock);
-    bool ok = model_forward(e->model, &work, &err) && model_read_logits(e->model, e->logits, p.n_outputs, &err);
+    bool ok = model_forward(e->model, &work, &err) && model_read_logits(e->model, e->logits, 0, p.n_outputs, &err);
     pthread_mutex_lock(&e->lock);
     if (ok) harvest(e, &p, start);
     for (int i = 0; !ok && i < p.n_jobs; i++) {

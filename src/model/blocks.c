@@ -5,11 +5,18 @@ activations projection_prepare(model *m, const projection *p, buffer *in, buffer
     m->backend->prepare(m->backend, &(op_prepare){.in = in,
                                                   .chosen_rows = chosen_rows,
                                                   .norm = p->norm,
+                                                  .norm_bias = p->norm_bias,
                                                   .epsilon = m->shape.epsilon,
                                                   .channel_scales = p->channel_scales,
                                                   .out = out});
     if (p->squares) m->backend->sum_squares(m->backend, &(op_sum_squares){out, p->squares});
     return out;
+}
+
+void project(model *m, const projection *p, buffer *in, buffer *chosen_rows, int n_rows, buffer *out) {
+    activations prepared = projection_prepare(m, p, in, chosen_rows, n_rows);
+    m->backend->multiply(m->backend,
+                         &(op_multiply){.in = prepared, .n_matrices = 1, .matrices = {p->matrices[0]}, .out = {out}});
 }
 
 activations project_in(model *m, const batch *b, const projection *p) {
@@ -31,7 +38,7 @@ void project_out(model *m, const batch *b, const projection *p) {
 void attention_load(loader *l, attention_weights *w) {
     const model_shape *s = &l->model->shape;
     int queries = s->n_heads * s->head_dim, keys = s->n_kv_heads * s->head_dim;
-    w->qkv.norm = load_norm(l, "input_layernorm.weight", s->hidden);
+    load_input_norm(l, &w->qkv, "input_layernorm", s->hidden);
     load_matrix(l, &w->qkv, "self_attn.q_proj", s->attention_gate ? 2 * queries : queries, s->hidden,
                 s->attention_bias ? WITH_BIAS : 0);
     load_matrix(l, &w->qkv, "self_attn.k_proj", keys, s->hidden, s->attention_bias ? WITH_BIAS : 0);
@@ -50,13 +57,12 @@ static kv_layer attention_cache(const model *m, const attention_weights *w) {
                       m->shape.head_dim};
 }
 
-void attention_run(model *m, const batch *b, const attention_weights *w) {
+static void attend(model *m, const batch *b, const attention_weights *w, buffer *q) {
     const scratch *s = &m->scratch;
-    project_in(m, b, &w->qkv);
     m->backend->attend(m->backend, &(op_attend){.batch = *b,
                                                 .cache = attention_cache(m, w),
                                                 .n_query_heads = m->shape.n_heads,
-                                                .q = s->products[0],
+                                                .q = q,
                                                 .k = s->products[1],
                                                 .v = s->products[2],
                                                 .q_norm = w->q_norm,
@@ -66,8 +72,24 @@ void attention_run(model *m, const batch *b, const attention_weights *w) {
                                                 .n_pairs = m->shape.n_pairs,
                                                 .adjacent_pairs = m->shape.adjacent_pairs,
                                                 .gated = m->shape.attention_gate,
+                                                .window = w->window,
+                                                .see_ahead = w->see_ahead,
                                                 .out = s->mixed});
+}
+
+void attention_run(model *m, const batch *b, const attention_weights *w) {
+    project_in(m, b, &w->qkv);
+    attend(m, b, w, m->scratch.products[0]);
     project_out(m, b, &w->output);
+}
+
+void attention_store(model *m, const batch *b, const attention_weights *w, buffer *norm) {
+    projection p = w->qkv;
+    p.norm = norm;
+    buffer *const *out = m->scratch.products;
+    activations in = projection_prepare(m, &p, m->scratch.residual, NULL, b->n_rows);
+    m->backend->multiply(m->backend, &(op_multiply){in, 2, false, {p.matrices[1], p.matrices[2]}, {out[1], out[2]}});
+    attend(m, b, w, NULL);
 }
 
 void attention_commit(model *m, const attention_weights *w, buffer *moves) {
@@ -76,9 +98,9 @@ void attention_commit(model *m, const attention_weights *w, buffer *moves) {
 
 void mlp_load(loader *l, mlp_weights *w) {
     const model_shape *s = &l->model->shape;
-    w->gate_up.norm = load_norm(l, "post_attention_layernorm.weight", s->hidden);
+    load_input_norm(l, &w->gate_up, "post_attention_layernorm", s->hidden);
     load_matrix(l, &w->gate_up, "mlp.gate_proj", s->mlp_width, s->hidden, s->mlp_bias ? WITH_BIAS : 0);
-    load_matrix(l, &w->gate_up, "mlp.up_proj", s->mlp_width, s->hidden, s->mlp_bias ? WITH_BIAS : 0);
+    if (!s->gelu) load_matrix(l, &w->gate_up, "mlp.up_proj", s->mlp_width, s->hidden, s->mlp_bias ? WITH_BIAS : 0);
     load_matrix(l, &w->down, "mlp.down_proj", s->hidden, s->mlp_width, s->mlp_bias ? WITH_BIAS : 0);
 }
 

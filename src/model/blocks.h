@@ -9,7 +9,7 @@ typedef struct loader loader;
 /* Matrices that read the same input, and so share its norm, its channel scales and its rounding. */
 typedef struct {
     const char *name; /* of the first matrix */
-    buffer *norm, *channel_scales;
+    buffer *norm, *norm_bias, *channel_scales;
     int cols, n_matrices;
     bool rounded; /* some matrix that reads this input has an integer type */
     matrix matrices[MAX_PRODUCTS];
@@ -20,6 +20,8 @@ typedef struct {
 typedef struct {
     projection qkv, output;
     buffer *q_norm, *k_norm;
+    int window; /* as in op_attend */
+    bool see_ahead;
     uint64_t page_offset;
 } attention_weights;
 
@@ -60,12 +62,14 @@ typedef struct {
     buffer *outputs, *commit;
     buffer *residual, *normed, *rounded, *angles;
     buffer *products[MAX_PRODUCTS], *mixed; /* a block's first products, and the input of its last */
-    buffer *expert_work, *logits;
+    buffer *expert_work, *logits, *top_places, *top_values;
 } scratch;
 
 /* Enqueues the norm, scales and rounding of `in` for this projection. `chosen_rows` may be NULL. */
 activations projection_prepare(model *m, const projection *p, buffer *in, buffer *chosen_rows, int n_rows);
 
+/* out = the projection's first matrix * norm(in) */
+void project(model *m, const projection *p, buffer *in, buffer *chosen_rows, int n_rows, buffer *out);
 /* products[i] = matrices[i] * norm(residual) */
 activations project_in(model *m, const batch *b, const projection *p);
 /* residual += matrix * mixed */
@@ -73,6 +77,8 @@ void project_out(model *m, const batch *b, const projection *p);
 
 void attention_load(loader *l, attention_weights *w);
 void attention_run(model *m, const batch *b, const attention_weights *w);
+/* Only stores the keys and values of the residual, after this norm. */
+void attention_store(model *m, const batch *b, const attention_weights *w, buffer *norm);
 void attention_commit(model *m, const attention_weights *w, buffer *moves);
 
 void delta_load(loader *l, delta_weights *w);

@@ -49,7 +49,44 @@ static batch describe(model *m, const pass *p) {
     return b;
 }
 
-static void run_head(model *m, int n_outputs) {
+bool model_begin(model *m, const pass *p, batch *b, weft_error *err) {
+    for (int i = 0; i < p->n_trees; i++)
+        if (!admit(m, &p->trees[i], err)) return false;
+    *b = describe(m, p);
+    m->backend->angles(m->backend, &(op_angles){*b, m->frequencies, m->shape.n_pairs, m->shape.rope_magnitude,
+                                                p->position_shift, m->scratch.angles});
+    return true;
+}
+
+void model_embed(const model *m, const batch *b, buffer *out) {
+    const projection *table = &m->embedding;
+    m->backend->embed(m->backend, &(op_embed){*b, table->matrices[0], table->remainder, table->channel_scales, out});
+}
+
+void model_tap(model *m, const taps *t, int layer, buffer *residual, int n_rows) {
+    int hidden = m->shape.hidden;
+    for (int i = 0; t && i < t->count; i++) {
+        if (t->layers[i] != layer) continue;
+        projection norm = {.norm = layer == m->shape.n_layers ? m->head.norm : NULL, .cols = hidden};
+        m->backend->move_rows(m->backend,
+                              &(op_move_rows){.to = buffer_at(t->out, sizeof(float) * (uint64_t)(i * hidden)),
+                                              .from = projection_prepare(m, &norm, residual, NULL, n_rows).floats,
+                                              .n_rows = n_rows,
+                                              .cols = hidden,
+                                              .to_stride = t->count * hidden,
+                                              .from_stride = hidden});
+    }
+}
+
+void model_run_layers(model *m, const batch *b, const pass *p) {
+    for (int i = p->first_layer; i < (p->end_layer ? p->end_layer : m->shape.n_layers); i++) {
+        m->family->run_layer(m, b, &m->layers[i]);
+        model_tap(m, p->taps, i, m->scratch.residual, b->n_rows);
+    }
+    model_tap(m, p->taps, m->shape.n_layers, m->scratch.residual, b->n_rows);
+}
+
+void model_run_head(model *m, int n_outputs) {
     const scratch *s = &m->scratch;
     activations in = projection_prepare(m, &m->head, s->residual, s->outputs, n_outputs);
     m->backend->multiply(
@@ -58,30 +95,46 @@ static void run_head(model *m, int n_outputs) {
 }
 
 bool model_forward(model *m, const pass *p, weft_error *err) {
-    for (int i = 0; i < p->n_trees; i++)
-        if (!admit(m, &p->trees[i], err)) return false;
+    batch b;
+    if (!model_begin(m, p, &b, err)) return false;
     backend *device = m->backend;
-    const scratch *s = &m->scratch;
-    const projection *table = &m->embedding;
-    batch b = describe(m, p);
+    buffer *residual = m->scratch.residual;
     uint64_t residual_bytes = (uint64_t)b.n_rows * (uint64_t)m->shape.hidden * sizeof(float);
-
-    if (p->residual_in) device->copy(device, &(op_copy){s->residual, p->residual_in, residual_bytes});
-    else
-        device->embed(device, &(op_embed){b, table->matrices[0], table->remainder, table->channel_scales, s->residual});
-    device->angles(device, &(op_angles){b, m->frequencies, m->shape.n_pairs, m->shape.rope_magnitude, s->angles});
-    for (int i = p->first_layer; i < (p->end_layer ? p->end_layer : m->shape.n_layers); i++)
-        m->family->run_layer(m, &b, &m->layers[i]);
-    if (p->residual_out) device->copy(device, &(op_copy){p->residual_out, s->residual, residual_bytes});
-    if (p->n_outputs) run_head(m, p->n_outputs);
+    if (p->residual_in) device->copy(device, &(op_copy){residual, p->residual_in, residual_bytes});
+    else model_embed(m, &b, residual);
+    model_run_layers(m, &b, p);
+    if (p->residual_out) device->copy(device, &(op_copy){p->residual_out, residual, residual_bytes});
+    if (p->n_outputs) model_run_head(m, p->n_outputs);
     return true;
 }
 
-bool model_read_logits(model *m, float *out, int count, weft_error *err) {
-    uint64_t size = (uint64_t)count * (uint64_t)m->shape.vocabulary * sizeof *out;
-    return m->backend->read(m->backend, out, m->scratch.logits, size, err) &&
+bool model_read_logits(model *m, float *out, int first, int count, weft_error *err) {
+    uint64_t row = (uint64_t)m->shape.vocabulary * sizeof *out;
+    return m->backend->read(m->backend, out, buffer_at(m->scratch.logits, (uint64_t)first * row), (uint64_t)count * row,
+                            err) &&
            (!count || !isnan(out[0]) ||
             FAIL(err, WEFT_ERR_FORMAT, "%s: the logits are NaN; the weights are damaged", m->source->name));
+}
+
+bool model_read_top(model *m, candidate (*out)[TOP_CANDIDATES], int n_rows, int cols, weft_error *err) {
+    backend *device = m->backend;
+    const scratch *s = &m->scratch;
+    int32_t count = MIN(TOP_CANDIDATES, cols), places[MAX_PASS_ROWS * TOP_CANDIDATES];
+    float values[MAX_PASS_ROWS * TOP_CANDIDATES];
+    device->top(device, &(op_top){s->logits, n_rows, cols, count, s->top_places, s->top_values});
+    if (!device->read(device, places, s->top_places, sizeof *places * (uint64_t)(n_rows * count), err) ||
+        !device->read(device, values, s->top_values, sizeof *values * (uint64_t)(n_rows * count), err))
+        return false;
+    for (int row = 0; row < n_rows; row++)
+        for (int i = 0, at = row * count; i < TOP_CANDIDATES; i++, at++)
+            out[row][i] = i < count ? (candidate){values[at], places[at]} : (candidate){-INFINITY, 0};
+    return true;
+}
+
+uint64_t model_pass_bytes(const model *m, int n_rows, int depth) {
+    double unchosen = m->shape.n_experts ? 1 - (double)m->shape.n_chosen / m->shape.n_experts : 0;
+    uint64_t more_experts = (uint64_t)((double)m->routed_bytes * (unchosen - pow(unchosen, n_rows)));
+    return m->pass_bytes + more_experts + model_cache_bytes(m, depth) + m->pools.states.page_bytes;
 }
 
 void model_commit(model *m, sequence *s, int guess) {

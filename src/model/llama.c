@@ -15,6 +15,8 @@ static void read_qwen3(config_reader *r, model_shape *s) {
     bool experts = !strcmp(json_string(json_get(r->object, "model_type"), ""), "qwen3_moe");
     shape_read_common(r, s, experts ? 0 : 128);
     shape_read_rope(r, s, 1);
+    if (config_flag(r, "use_sliding_window", false))
+        CONFIG_FAIL(r, WEFT_ERR_UNSUPPORTED, "sliding-window attention is not supported");
     s->head_norms = true;
     if (experts) {
         shape_read_experts(r, s);

@@ -108,6 +108,11 @@ buffer *load_norm(loader *l, const char *name, int count) {
     return load_with_offset(l, name, count, l->model->shape.norms_from_zero ? 1 : 0);
 }
 
+void load_input_norm(loader *l, projection *p, const char *name, int count) {
+    p->norm = load_norm(l, path_format("%s.weight", name).text, count);
+    if (l->model->shape.norm_bias) p->norm_bias = load_vector(l, path_format("%s.bias", name).text, count);
+}
+
 /* The converted form of the matrix, if the source has it. */
 static const void *take_rounded(loader *l, const char *name, matrix *out) {
     for (weight_type type = WEIGHT_Q4; type <= WEIGHT_Q8; type++) {
@@ -181,6 +186,7 @@ void load_matrix_from(loader *l, projection *input, matrix *out, const matrix_so
     if (l->failed) return;
     uint64_t size = add_matrix(l, &stored);
     if (l->layer >= 0 && !(from->flags & NOT_COUNTED)) m->pass_bytes += size;
+    if (from->flags & ROUTED) m->routed_bytes += size;
     if (l->layer >= 0 && l->layer < m->shape.n_layers) l->widest = MAX(l->widest, MAX(out->rows, out->cols));
     if (from->flags & WITH_BIAS) out->bias = load_vector(l, path_format("%s.bias", from->name).text, out->rows);
 

@@ -38,12 +38,15 @@ float *read_floats(loader *l, const char *name, const int64_t *shape, int rank, 
 buffer *load_vector(loader *l, const char *name, int count);
 /* The same, with the one added back if the family stores norms without it. */
 buffer *load_norm(loader *l, const char *name, int count);
+/* The norm before a projection, with its bias if the family has those. `name` is without .weight. */
+void load_input_norm(loader *l, projection *p, const char *name, int count);
 
 enum {
     WITH_BIAS = 1,     /* there is a NAME.bias too */
     NEVER_ROUNDED = 2, /* small and sensitive: conversion leaves it as it is */
     SPARSE = 4,        /* a pass may read little or none of it */
     NOT_COUNTED = 8,   /* in what one token reads */
+    ROUTED = 16,       /* a pass reads it if any of its rows chooses it */
 };
 
 /* Rows first_row.. of entry `index` of the tensor [count][rows][cols]. */
@@ -58,6 +61,9 @@ typedef struct {
     unsigned flags;
     matrix_part part; /* if its tensor is set, where the matrix is in place of NAME.weight */
 } matrix_source;
+
+/* Loads every layer of the model's family, from ROOTlayers.N. */
+void load_layers(loader *l, const char *root);
 
 /* Loads a matrix that reads the projection's input. Its data is placed once everything is found. */
 void load_matrix_from(loader *l, projection *input, matrix *out, const matrix_source *from);

@@ -28,7 +28,18 @@ static void read_rope_divisors(loader *l) {
     free(divisors);
 }
 
-static void find_tensors(loader *l) {
+void load_layers(loader *l, const char *root) {
+    model *m = l->model;
+    for (l->layer = 0; l->layer < m->shape.n_layers && !l->failed; l->layer++) {
+        snprintf(l->prefix, sizeof l->prefix, "%slayers.%d.", root, l->layer);
+        m->layers[l->layer] = (layer){.recurrent = m->shape.recurrent[l->layer], .sparse = m->shape.sparse[l->layer]};
+        m->family->load_layer(l, &m->layers[l->layer]);
+    }
+    l->prefix[0] = 0;
+}
+
+static void find_tensors(loader *l, void *unused) {
+    (void)unused;
     model *m = l->model;
     const model_shape *s = &m->shape;
     bool nested = checkpoint_find(m->source, "model.language_model.norm.weight"); /* beside a vision tower */
@@ -37,12 +48,7 @@ static void find_tensors(loader *l) {
     read_rope_divisors(l);
     l->layer = -1;
     if (!s->tied) load_matrix(l, &m->embedding, table.text, s->vocabulary, s->hidden, SPARSE);
-    for (l->layer = 0; l->layer < s->n_layers && !l->failed; l->layer++) {
-        snprintf(l->prefix, sizeof l->prefix, "%slayers.%d.", root, l->layer);
-        m->layers[l->layer] = (layer){.recurrent = s->recurrent[l->layer], .sparse = s->sparse[l->layer]};
-        m->family->load_layer(l, &m->layers[l->layer]);
-    }
-    l->prefix[0] = 0;
+    load_layers(l, root);
     m->head.norm = load_norm(l, path_format("%snorm.weight", root).text, s->hidden);
     load_matrix(l, &m->head, s->tied ? table.text : "lm_head", s->vocabulary, s->hidden, 0);
     load_remainder(l, &m->head);
@@ -94,7 +100,7 @@ static void allocate_scratch(loader *l) {
     s->outputs = allocate_rows(l, sizeof(int32_t));
     s->commit = load_allocate(l, sizeof(commit_plan));
     s->residual = allocate_rows(l, hidden);
-    s->normed = allocate_rows(l, hidden);
+    s->normed = allocate_rows(l, MAX(hidden, widest));
     s->rounded = load_allocate(l, rounded_bytes(MAX_PASS_ROWS, l->widest));
     s->angles = allocate_rows(l, sizeof(float) * MAX_HEAD_DIM);
     for (int i = 0; i < MAX_PRODUCTS; i++) s->products[i] = allocate_rows(l, widest);
@@ -103,10 +109,12 @@ static void allocate_scratch(loader *l) {
         s->expert_work = load_allocate(l, expert_work_bytes(shape->n_experts, shape->n_chosen, shape->hidden,
                                                             MAX(shape->expert_width, shape->shared_expert_width)));
     s->logits = allocate_rows(l, sizeof(float) * (uint64_t)m->shape.vocabulary);
+    s->top_places = allocate_rows(l, sizeof(int32_t) * TOP_CANDIDATES);
+    s->top_values = allocate_rows(l, sizeof(float) * TOP_CANDIDATES);
     m->frequencies = load_values(l, shape->frequencies, sizeof shape->frequencies);
 }
 
-static bool load(model *m, const model_options *options, weft_error *err) {
+static bool load(model *m, const model_recipe *recipe, const model_options *options, weft_error *err) {
     loader l = {.model = m,
                 .err = err,
                 .observe = options->observe,
@@ -114,7 +122,7 @@ static bool load(model *m, const model_options *options, weft_error *err) {
     m->layers = arena_alloc(&m->memory, (size_t)m->shape.n_layers, sizeof *m->layers);
     if (!l.used || !m->layers) return FAIL_MEMORY(err);
     if (!read_quant(&l, options)) return false;
-    find_tensors(&l);
+    recipe->find_tensors(&l, recipe->user);
     int n_states;
     if (l.failed || !divide_memory(&l, options, &n_states)) return false;
     if (!(m->random && options->layer_by_layer)) load_place_matrices(&l); /* made-up weights would have to fit */
@@ -126,14 +134,24 @@ static bool load(model *m, const model_options *options, weft_error *err) {
            (!l.state_bytes || page_pool_init(&m->pools.states, m->backend, l.state_bytes, n_states, err));
 }
 
-model *model_load(const checkpoint *source, backend *b, const model_options *options, weft_error *err) {
+model *model_assemble(const checkpoint *source, const model_recipe *recipe, backend *b, const model_options *options,
+                      weft_error *err) {
     model *m = calloc(1, sizeof *m);
     if (!m) return NULL_MEMORY(err);
-    *m = (model){.source = source, .backend = b, .random = source->n_tensors == 0};
-    if (family_read(source, &m->family, &m->shape, err) && (load(m, options, err) || FAIL_IN(err, "%s", source->name)))
-        return m;
+    *m = (model){.family = recipe->family,
+                 .shape = *recipe->shape,
+                 .backend = b,
+                 .source = source,
+                 .random = source->n_tensors == 0};
+    if (load(m, recipe, options, err) || FAIL_IN(err, "%s", source->name)) return m;
     model_free(m);
     return NULL;
+}
+
+model *model_load(const checkpoint *source, backend *b, const model_options *options, weft_error *err) {
+    model_shape shape;
+    model_recipe recipe = {.shape = &shape, .find_tensors = find_tensors};
+    return family_read(source, &recipe.family, &shape, err) ? model_assemble(source, &recipe, b, options, err) : NULL;
 }
 
 void model_free(model *m) {

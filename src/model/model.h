@@ -5,6 +5,7 @@
 #include "format/checkpoint.h"
 #include "model/blocks.h"
 #include "model/shape.h"
+#include "state/sampler.h"
 #include "state/sequence.h"
 
 /* One matrix as the checkpoint has it. */
@@ -31,7 +32,8 @@ struct model {
     buffer *frequencies;
 
     uint64_t weight_bytes;
-    uint64_t pass_bytes; /* of weights, that a pass with logits reads */
+    uint64_t pass_bytes;   /* of weights, that a pass of one row with logits reads */
+    uint64_t routed_bytes; /* of all routed experts */
     int context;
     sequence_pools pools;
     uint64_t n_passes;
@@ -53,7 +55,25 @@ typedef struct {
 
 /* The backend borrows from the checkpoint and the model: destroy it first. */
 model *model_load(const checkpoint *source, backend *b, const model_options *options, weft_error *err);
+/* The same for a drafter that is built of a family's layers: `find_tensors` says which tensors it has. */
+typedef struct {
+    const struct family *family;
+    const model_shape *shape;
+    void (*find_tensors)(loader *l, void *user);
+    void *user;
+} model_recipe;
+
+model *model_assemble(const checkpoint *source, const model_recipe *recipe, backend *b, const model_options *options,
+                      weft_error *err);
 void model_free(model *m);
+
+enum { MAX_TAPS = 32, TOP_CANDIDATES = 16 };
+
+/* Copies of the residual after some layers, for a drafter. Layer n_layers stands for the final norm. */
+typedef struct {
+    int count, layers[MAX_TAPS];
+    buffer *out; /* [rows][count][hidden] */
+} taps;
 
 typedef struct {
     const token_tree *trees; /* of different sequences; their nodes, in order, are the rows: at most MAX_PASS_ROWS */
@@ -63,6 +83,8 @@ typedef struct {
     int first_layer, end_layer; /* 0, 0: all */
     buffer *residual_in;        /* [rows][hidden], in place of the embeddings; may be NULL */
     buffer *residual_out;       /* may be NULL */
+    const taps *taps;           /* may be NULL */
+    int position_shift;         /* for RoPE alone */
 } pass;
 
 bool model_check_tokens(const model *m, const int32_t *tokens, size_t count, weft_error *err);
@@ -70,8 +92,19 @@ bool model_check_tokens(const model *m, const int32_t *tokens, size_t count, wef
 /* Enqueues the pass. On failure no sequence has gained a token. */
 bool model_forward(model *m, const pass *p, weft_error *err);
 
-/* Waits for the last pass and copies the logits of its first `count` outputs to out[count][vocabulary]. */
-bool model_read_logits(model *m, float *out, int count, weft_error *err);
+/* Its steps, for a drafter that makes its own residual. */
+bool model_begin(model *m, const pass *p, batch *b, weft_error *err);
+void model_embed(const model *m, const batch *b, buffer *out);
+void model_run_layers(model *m, const batch *b, const pass *p);
+/* Leaves the logits in scratch.logits, and their normed inputs in scratch.normed. */
+void model_run_head(model *m, int n_outputs);
+void model_tap(model *m, const taps *t, int layer, buffer *residual, int n_rows);
+
+/* Waits for the last pass and copies the logits of its outputs first..first + count to out[count][vocabulary]. */
+bool model_read_logits(model *m, float *out, int first, int count, weft_error *err);
+
+/* Waits, and gives the best of scratch.logits, taken as [n_rows][cols]. Where a row is too short, scores are -inf. */
+bool model_read_top(model *m, candidate (*out)[TOP_CANDIDATES], int n_rows, int cols, weft_error *err);
 
 /* Makes the path down to `guess` (-1: no guess) part of the sequence. If the model has recurrent layers, guesses last
  * only until the next pass, unless that pass and the one before hold this sequence alone. */
@@ -82,7 +115,5 @@ static inline uint64_t model_cache_bytes(const model *m, int tokens) {
     return m->pools.pages.page_bytes / PAGE_TOKENS * (uint64_t)tokens;
 }
 
-/* All that decoding one token at this depth reads. */
-static inline uint64_t model_token_bytes(const model *m, int depth) {
-    return m->pass_bytes + model_cache_bytes(m, depth) + m->pools.states.page_bytes;
-}
+/* All that a pass over one tree at this depth reads, if its rows choose their experts independently. */
+uint64_t model_pass_bytes(const model *m, int n_rows, int depth);

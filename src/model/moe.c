@@ -10,7 +10,8 @@ static int experts_in(const model_shape *s) { return s->n_experts + (s->shared_e
 static void load_routed(loader *l, projection *input, matrix *out, int number, const char *kind, int rows, int cols) {
     int n = l->model->shape.n_experts;
     path name = path_format("mlp.experts.%d.%s", number, kind), stack = path_format("mlp.experts.%s", kind);
-    matrix_source from = {name.text, rows, cols, SPARSE | (number >= l->model->shape.n_chosen ? NOT_COUNTED : 0), {0}};
+    matrix_source from = {
+        name.text, rows, cols, SPARSE | ROUTED | (number >= l->model->shape.n_chosen ? NOT_COUNTED : 0), {0}};
     if (has_tensor(l, stack.text)) from.part = (matrix_part){stack.text, n, rows, number, 0};
     else if (kind[0] != 'd' && has_tensor(l, "mlp.experts.gate_up_proj"))
         from.part = (matrix_part){"mlp.experts.gate_up_proj", n, 2 * rows, number, kind[0] == 'u' ? rows : 0};

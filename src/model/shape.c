@@ -51,8 +51,6 @@ void shape_read_common(config_reader *r, model_shape *s, int head_dim) {
     const char *activation = json_string(json_get(r->object, "hidden_act"), "silu");
     if (strcmp(activation, "silu") != 0 && strcmp(activation, "swish") != 0)
         CONFIG_FAIL(r, WEFT_ERR_UNSUPPORTED, "the activation '%s' is not supported, only silu", activation);
-    if (config_flag(r, "use_sliding_window", false))
-        CONFIG_FAIL(r, WEFT_ERR_UNSUPPORTED, "sliding-window attention is not supported");
 }
 
 void shape_read_experts(config_reader *r, model_shape *s) {

@@ -13,6 +13,7 @@ typedef struct {
     float epsilon;
     bool tied, head_norms, attention_bias, mlp_bias, attention_gate;
     bool norms_from_zero; /* a norm's weights are stored less one */
+    bool norm_bias, gelu; /* with gelu, an MLP has no up matrix */
 
     int n_pairs; /* of each head's elements, that RoPE turns */
     bool adjacent_pairs;

@@ -27,21 +27,23 @@ void sampler_free(sampler *s) {
     *s = (sampler){0};
 }
 
-static void penalize(sampler *s, const sampling *how, float *logits, const int32_t *history, size_t length,
-                     size_t n_prompt) {
-    float repetition = how->repetition_penalty > 0 ? how->repetition_penalty : 1;
-    if (repetition == 1 && how->presence_penalty == 0 && how->frequency_penalty == 0) return;
-    /* A count is 1 for a token that occurred at all, plus its uses in the reply. */
+/* Makes a token's count 1 if it occurred at all, plus its uses in the reply. False if there are no penalties. */
+static bool count_uses(sampler *s, const sampling *how, const int32_t *history, size_t length, size_t n_prompt) {
+    bool repetition = how->repetition_penalty > 0 && how->repetition_penalty != 1;
+    if (!repetition && how->presence_penalty == 0 && how->frequency_penalty == 0) return false;
     for (size_t i = 0; i < length; i++)
         if (history[i] < s->n_tokens) s->counts[history[i]] = MAX(s->counts[history[i]], 1) + (i >= n_prompt);
-    for (size_t i = 0; i < length; i++) {
-        int32_t token = history[i];
-        if (token >= s->n_tokens || !s->counts[token]) continue;
-        int uses = s->counts[token] - 1;
-        s->counts[token] = 0;
-        logits[token] = logits[token] > 0 ? logits[token] / repetition : logits[token] * repetition;
-        if (uses) logits[token] -= how->presence_penalty + how->frequency_penalty * (float)uses;
-    }
+    return true;
+}
+
+/* Clears the token's count, so that it pays once. */
+static void penalize(sampler *s, const sampling *how, int32_t token, float *logit) {
+    if (token >= s->n_tokens || !s->counts[token]) return;
+    float repetition = how->repetition_penalty > 0 ? how->repetition_penalty : 1;
+    int uses = s->counts[token] - 1;
+    s->counts[token] = 0;
+    *logit = *logit > 0 ? *logit / repetition : *logit * repetition;
+    if (uses) *logit -= how->presence_penalty + how->frequency_penalty * (float)uses;
 }
 
 static bool ranks_before(candidate a, candidate b) {
@@ -74,12 +76,33 @@ static int take_best(candidate *list, int count, int most, double mass) {
     return taken;
 }
 
+/* Applies top-k and top-p to scores that end at zero. Returns how many are left, at the end of the list. */
+static int keep_likeliest(const sampling *how, candidate *list, int count) {
+    if (how->top_k > 0 && how->top_k < count) {
+        list += count - take_best(list, count, how->top_k, INFINITY);
+        count = how->top_k;
+    }
+    if (!(how->top_p > 0 && how->top_p < 1)) return count;
+    double total = 0;
+    for (int i = 0; i < count; i++) total += expf(list[i].score);
+    return take_best(list, count, count, total * how->top_p);
+}
+
+static float lowest_score(const sampling *how) { return how->min_p > 0 ? logf(how->min_p) : -INFINITY; }
+
+static uint32_t noise_bits(const sampling *how, size_t length, int32_t token) {
+    return (uint32_t)(mix64(mix64(mix64(how->seed) + length) + 0x9e3779b97f4a7c15u * (uint64_t)token) >> 32);
+}
+
+static double noise(uint32_t bits) { return -log(-log((bits + 0.5) * 0x1p-32)); }
+
 /* Noise is -ln(-ln u) with u from 32 bits, so no token further than this below the best can win. */
 static const float NOISE_RANGE = 26.1f;
 
 int32_t sampler_choose(sampler *s, const sampling *how, float *logits, const int32_t *history, size_t length,
                        size_t n_prompt) {
-    penalize(s, how, logits, history, length, n_prompt);
+    if (count_uses(s, how, history, length, n_prompt))
+        for (size_t i = 0; i < length; i++) penalize(s, how, history[i], &logits[history[i]]);
     int32_t choice = 0;
     float top = -INFINITY;
     for (int32_t token = 0; token < s->n_tokens; token++)
@@ -92,28 +115,53 @@ int32_t sampler_choose(sampler *s, const sampling *how, float *logits, const int
         list[count] = (candidate){(logits[token] - top) / how->temperature, token};
         count += list[count].score >= -NOISE_RANGE;
     }
-    if (how->top_k > 0 && how->top_k < count) {
-        list += count - take_best(list, count, how->top_k, INFINITY);
-        count = how->top_k;
-    }
-    if (how->top_p > 0 && how->top_p < 1) {
-        double total = 0;
-        for (int i = 0; i < count; i++) total += expf(list[i].score);
-        int taken = take_best(list, count, count, total * how->top_p);
-        list += count - taken;
-        count = taken;
-    }
-
-    float floor = how->min_p > 0 ? logf(how->min_p) : -INFINITY;
-    uint64_t key = mix64(mix64(how->seed) + length);
+    float floor = lowest_score(how);
     double best = -INFINITY;
-    for (int i = 0; i < count; i++) {
-        uint32_t bits = (uint32_t)(mix64(key + 0x9e3779b97f4a7c15u * (uint64_t)list[i].token) >> 32);
+    for (int i = count - keep_likeliest(how, list, count); i < count; i++) {
+        uint32_t bits = noise_bits(how, length, list[i].token);
         /* The leading ones of u bound the noise, which spares most tokens the logarithms. */
         double ceiling = list[i].score + 0.6932 * (__builtin_clzll((uint64_t)(uint32_t)~bits << 32 | 1u << 31) + 1);
         if (list[i].score < floor || ceiling < best) continue;
-        double noisy = list[i].score - log(-log((bits + 0.5) * 0x1p-32));
+        double noisy = list[i].score + noise(bits);
         if (noisy > best || (noisy == best && list[i].token < choice)) best = noisy, choice = list[i].token;
     }
     return choice;
+}
+
+float sampler_luck(const sampling *how, size_t length, int32_t token) {
+    return how->temperature == 0 ? 0 : how->temperature * (float)(noise(noise_bits(how, length, token)) - 0.5772);
+}
+
+static int by_rank(const void *a, const void *b) {
+    return ranks_before(*(const candidate *)b, *(const candidate *)a) -
+           ranks_before(*(const candidate *)a, *(const candidate *)b);
+}
+
+int sampler_foresee(sampler *s, const sampling *how, candidate *list, int count, const int32_t *history, size_t length,
+                    size_t n_prompt) {
+    if (count_uses(s, how, history, length, n_prompt)) {
+        for (int i = 0; i < count; i++) penalize(s, how, list[i].token, &list[i].score);
+        for (size_t i = 0; i < length; i++) penalize(s, how, history[i], &(float){0});
+    }
+    float top = -INFINITY, sum = 0;
+    for (int i = 0; i < count; i++) top = fmaxf(top, list[i].score);
+    for (int i = 0; i < count; i++)
+        list[i].score = (list[i].score - top) / (how->temperature > 0 ? how->temperature : 1);
+    if (how->temperature > 0) {
+        /* The target's own filters may cut elsewhere, so what ours drop is only made unlikely. */
+        const float handicap = 2;
+        int dropped = count - keep_likeliest(how, list, count);
+        for (int i = 0; i < count; i++) {
+            bool out = i < dropped || list[i].score < lowest_score(how);
+            list[i].score =
+                list[i].score * how->temperature + sampler_luck(how, length, list[i].token) - handicap * out;
+        }
+    }
+    int kept = 0;
+    for (int i = 0; i < count; i++)
+        if (list[i].token < s->n_tokens && isfinite(list[i].score)) list[kept++] = list[i];
+    qsort(list, (size_t)kept, sizeof *list, by_rank);
+    for (int i = 0; i < kept; i++) sum += expf(list[i].score - list[0].score);
+    for (int i = kept - 1; i >= 0; i--) list[i].score -= list[0].score + logf(sum);
+    return kept;
 }

@@ -32,3 +32,11 @@ void sampler_free(sampler *s);
 /* The token after history[0..length), whose first n_prompt are the prompt. Overwrites `logits`. */
 int32_t sampler_choose(sampler *s, const sampling *how, float *logits, const int32_t *history, size_t length,
                        size_t n_prompt);
+
+/* The noise that a token will get after `length` others, in the units of logits, less its mean. */
+float sampler_luck(const sampling *how, size_t length, int32_t token);
+
+/* Does to a drafter's candidates what sampler_choose will do to the logits, noise included. Returns how many are left,
+ * best first, with the logarithms of their shares as scores. */
+int sampler_foresee(sampler *s, const sampling *how, candidate *list, int count, const int32_t *history, size_t length,
+                    size_t n_prompt);

@@ -21,7 +21,7 @@ static bool run_tree(model *m, sequence *s, const json *request, weft_error *err
     float *logits = calloc(count + 1, sizeof *logits);
     bool ok = (logits || FAIL_MEMORY(err)) &&
               model_forward(m, &(pass){.trees = &tree, .n_trees = 1, .outputs = rows, .n_outputs = n}, err) &&
-              model_read_logits(m, logits, n, err);
+              model_read_logits(m, logits, 0, n, err);
     if (ok) {
         fwrite(logits, sizeof *logits, count, stdout);
         model_commit(m, s, (int)json_number(json_get(request, "accept"), -1));

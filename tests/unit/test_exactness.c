@@ -27,7 +27,7 @@ static void decode_and_compare(trial *t, sequence *s, int32_t token, const float
     float logits[VOCABULARY];
     token_tree one = {.sequence = s, .tokens = &token, .n_sure = 1};
     pass p = {.trees = &one, .n_trees = 1, .outputs = (int32_t[]){0}, .n_outputs = tested != NULL};
-    assert_true(model_forward(t->plain, &p, NULL) && model_read_logits(t->plain, logits, p.n_outputs, NULL));
+    assert_true(model_forward(t->plain, &p, NULL) && model_read_logits(t->plain, logits, 0, p.n_outputs, NULL));
     if (!tested) return;
     assert_true(isfinite(logits[0]) && logits[0] != logits[1]);
     assert_memory_equal(logits, tested, sizeof logits);
@@ -60,7 +60,7 @@ static void random_pass(trial *t) {
         for (int end = row + trees[i].n_sure + trees[i].n_guesses; row < end; row++)
             if (below(&t->seed, 3)) logits_of[row] = logits[p.n_outputs], outputs[p.n_outputs++] = row;
     }
-    assert_true(model_forward(t->tested, &p, NULL) && model_read_logits(t->tested, logits[0], p.n_outputs, NULL));
+    assert_true(model_forward(t->tested, &p, NULL) && model_read_logits(t->tested, logits[0], 0, p.n_outputs, NULL));
 
     row = 0;
     for (int i = 0; i < p.n_trees; i++) {
@@ -169,8 +169,8 @@ static void a_recorded_pass_can_be_replayed(void **state) {
             }
             assert_int_equal(n_ops, queued_count(&recording));
             float a[NODES * VOCABULARY], b[NODES * VOCABULARY];
-            assert_true(model_read_logits(replayed.model, a, NODES, NULL) &&
-                        model_read_logits(direct.model, b, NODES, NULL));
+            assert_true(model_read_logits(replayed.model, a, 0, NODES, NULL) &&
+                        model_read_logits(direct.model, b, 0, NODES, NULL));
             assert_memory_equal(a, b, sizeof a);
         }
         assert_true(ours.length > 4 * PAGE_TOKENS);

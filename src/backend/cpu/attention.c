@@ -33,7 +33,8 @@ static void angles_row(const void *job, int row, int thread) {
     const op_angles *op = ((const cpu_job *)job)->op;
     float *out = row_in(op->out, row, 2 * op->n_pairs);
     for (int i = 0; i < op->n_pairs; i++) {
-        float angle = (float)((const batch_row *)op->batch.rows)[row].position * floats_in(op->frequencies)[i];
+        float angle =
+            (float)(((const batch_row *)op->batch.rows)[row].position + op->shift) * floats_in(op->frequencies)[i];
         out[i] = cosf(angle) * op->magnitude;
         out[i + op->n_pairs] = sinf(angle) * op->magnitude;
     }
@@ -99,7 +100,7 @@ typedef struct {
     const op_attend *op;
     const batch_tree *tree;
     int head, first, count, group;
-    int n_spans; /* that any of them sees */
+    int first_span, end_span; /* that any of them sees */
 } query_tile;
 
 /* A softmax in progress is, for each query, a row of floats: the weighted values, then these. */
@@ -116,6 +117,16 @@ _Static_assert(sizeof(attention_scratch) <= THREAD_SCRATCH_BYTES, "scratch");
 static int row_of(const query_tile *t, int query) { return t->tree->first_row + (t->first + query) / t->group; }
 static const batch_row *node_of(const query_tile *t, int query) {
     return (const batch_row *)t->op->batch.rows + row_of(t, query);
+}
+
+/* The last node that the query sees. */
+static const batch_row *horizon_of(const query_tile *t, int query) {
+    const batch_row *last = (const batch_row *)t->op->batch.rows + t->tree->first_row + t->tree->n_rows - 1;
+    return t->op->see_ahead ? last : node_of(t, query);
+}
+
+static int first_seen(const query_tile *t, int query) {
+    return t->op->window ? MAX(0, node_of(t, query)->position + 1 - t->op->window) : 0;
 }
 
 /* The query's place among all heads of all rows. */
@@ -179,7 +190,7 @@ static void add_values(const query_tile *t, float *partial, float (*weights)[SCO
 
 /* Swaps the entries of a guess's path between position order and slot order, within the span at `start`. */
 static void move_path(const query_tile *t, int query, int start, float *by_position, float *by_slot, bool gather) {
-    const batch_row *node = node_of(t, query);
+    const batch_row *node = horizon_of(t, query);
     const int32_t *parents = (const int32_t *)t->op->batch.parents + t->tree->first_guess;
     int committed = t->tree->n_committed, at = node->position - start;
     for (int guess = node->slot - committed; guess >= 0 && at >= 0; guess = parents[guess], at--) {
@@ -191,17 +202,21 @@ static void move_path(const query_tile *t, int query, int start, float *by_posit
 
 static void attend_span(const query_tile *t, attention_scratch *s, int span, float *partial) {
     int dim = t->op->cache.head_dim, start = span * SPAN, committed = t->tree->n_committed;
-    int slots_end = node_of(t, t->count - 1)->slot + 1, end = MIN(MIN(committed, slots_end), start + SPAN);
+    int slots_end = horizon_of(t, t->count - 1)->slot + 1, end = MIN(MIN(committed, slots_end), start + SPAN);
     bool guesses = slots_end > committed && start + SPAN > committed;
     score_slots(t, s->queries, s->scores, start, end);
     if (guesses) score_slots(t, s->queries, s->guess_scores, committed - committed % PAGE_TOKENS, slots_end);
     memset(partial, 0, (size_t)(t->count * (dim + EXTRAS)) * sizeof *partial);
     for (int q = 0; q < t->count; q++) {
         float *scores = s->scores[q], *extras = partial + q * (dim + EXTRAS) + dim;
-        int seen = MAX(0, MIN(node_of(t, q)->position + 1 - start, SPAN)), padded = ROUND_UP(seen, MAX_LANES);
+        int seen = MAX(0, MIN(horizon_of(t, q)->position + 1 - start, SPAN)), before = first_seen(t, q) - start;
+        if (before >= seen) seen = 0;
+        int padded = ROUND_UP(seen, MAX_LANES);
         if (guesses) move_path(t, q, start, scores, s->guess_scores[q], true);
+        for (int i = 0; i < MIN(before, seen); i++) scores[i] = -INFINITY;
         for (int i = seen; i < padded; i++) scores[i] = -INFINITY;
         for (int i = padded; i < end - start; i++) scores[i] = 0;
+        extras[LARGEST] = -INFINITY;
         if (seen) extras[WEIGHT] = t->k->exponentiate(scores, padded, &extras[LARGEST]);
         if (!guesses) continue;
         memset(&s->guess_scores[q][committed % PAGE_TOKENS], 0, (size_t)(slots_end - committed) * sizeof(float));
@@ -215,7 +230,7 @@ static void attend_span(const query_tile *t, attention_scratch *s, int span, flo
 static void merge_span(const query_tile *t, float *restrict total, const float *restrict partial) {
     int dim = t->op->cache.head_dim;
     for (int q = 0; q < t->count; q++, total += dim + EXTRAS, partial += dim + EXTRAS) {
-        if (partial[dim + WEIGHT] == 0) continue; /* past this query's position */
+        if (partial[dim + WEIGHT] == 0) continue; /* out of this query's sight */
         float largest = MAX(total[dim + LARGEST], partial[dim + LARGEST]);
         float old = expf(total[dim + LARGEST] - largest), new = expf(partial[dim + LARGEST] - largest);
         for (int i = 0; i < dim; i++) total[i] = total[i] * old + partial[i] * new;
@@ -247,7 +262,11 @@ static query_tile tile_numbered(const cpu *c, const op_attend *op, int number) {
     t.head = number / per_head;
     t.first = number % per_head * TILE_QUERIES;
     t.count = MIN(TILE_QUERIES, t.tree->n_rows * t.group - t.first);
-    for (int q = 0; q < t.count; q++) t.n_spans = MAX(t.n_spans, node_of(&t, q)->position / SPAN + 1);
+    t.first_span = INT32_MAX;
+    for (int q = 0; q < t.count; q++) {
+        t.first_span = MIN(t.first_span, first_seen(&t, q) / SPAN);
+        t.end_span = MAX(t.end_span, horizon_of(&t, q)->position / SPAN + 1);
+    }
     return t;
 }
 
@@ -269,8 +288,9 @@ static void attend_part(const void *job, int item, int thread) {
     query_tile t = tile_numbered(c, plan->op, tile);
     attention_scratch *s = cpu_scratch(c, thread);
     load_queries(&t, s);
-    for (int span = t.n_spans * part / plan->parts; span < t.n_spans * (part + 1) / plan->parts; span++)
-        attend_span(&t, s, span, stored_span(c, plan, tile, span));
+    int n = t.end_span - t.first_span;
+    for (int i = n * part / plan->parts; i < n * (part + 1) / plan->parts; i++)
+        attend_span(&t, s, t.first_span + i, stored_span(c, plan, tile, t.first_span + i));
 }
 
 static void attend_tile(const void *job, int tile, int thread) {
@@ -279,9 +299,9 @@ static void attend_tile(const void *job, int tile, int thread) {
     query_tile t = tile_numbered(c, plan->op, tile);
     attention_scratch *s = cpu_scratch(c, thread);
     bool stored = plan->parts > 1;
-    float *total = stored ? stored_span(c, plan, tile, 0) : s->total;
-    if (!stored) load_queries(&t, s), attend_span(&t, s, 0, total);
-    for (int span = 1; span < t.n_spans; span++) {
+    float *total = stored ? stored_span(c, plan, tile, t.first_span) : s->total;
+    if (!stored) load_queries(&t, s), attend_span(&t, s, t.first_span, total);
+    for (int span = t.first_span + 1; span < t.end_span; span++) {
         if (!stored) attend_span(&t, s, span, s->partial);
         merge_span(&t, total, stored ? stored_span(c, plan, tile, span) : s->partial);
     }
@@ -289,6 +309,8 @@ static void attend_tile(const void *job, int tile, int thread) {
 }
 
 void cpu_attend(backend *b, const op_attend *op) {
+    cpu_run(b, store_head, op, op->cache.n_heads);
+    if (!op->q) return;
     attention_plan plan = {.op = op, .parts = 1};
     int tiles = 0, wanted = b->threads > 1 ? 4 * b->threads : 1;
     for (int i = 0; i < op->batch.n_trees; i++) {
@@ -300,7 +322,7 @@ void cpu_attend(backend *b, const op_attend *op) {
     }
     if (tiles && (size_t)tiles * (size_t)plan.spans * (size_t)plan.span_size * sizeof(float) <= SHARED_SCRATCH_BYTES)
         plan.parts = MIN(plan.spans, CEIL_DIV(wanted, tiles));
-    cpu_run(b, store_head, op, op->cache.n_heads);
+
     if (plan.parts > 1) cpu_run(b, attend_part, &plan, tiles * plan.parts);
     cpu_run(b, attend_tile, &plan, tiles);
 }

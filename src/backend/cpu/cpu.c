@@ -135,6 +135,7 @@ backend *cpu_open(int threads, weft_error *err) {
     c->pool = thread_pool_new(threads, err);
     if (c->pool) {
         b->threads = thread_pool_count(c->pool);
+        b->free_rows = (const float[N_ISAS]){0.5f, 3, 4, 7}[isa];
         c->thread_scratch = (uint8_t *)allocate(b, (uint64_t)b->threads * THREAD_SCRATCH_BYTES);
         c->shared_scratch = allocate(b, SHARED_SCRATCH_BYTES);
         if ((c->thread_scratch && c->shared_scratch) || FAIL_MEMORY(err)) return b;

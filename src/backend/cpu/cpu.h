@@ -40,7 +40,7 @@ static inline float *floats_in(buffer *b) { return (float *)b; }
 static inline float *row_in(buffer *b, int row, int cols) { return floats_in(b) + (size_t)row * (size_t)cols; }
 
 /* The places of the `count` largest of n values, largest first; of equal values, the earlier. */
-void largest_values(int32_t *best, int count, const float *values, int n);
+void largest_values(const kernels *k, int32_t *best, int count, const float *values, int n);
 
 #define DECLARE_OP(op) void cpu_##op(backend *b, const op_##op *arguments);
 FOR_EACH_OP(DECLARE_OP)

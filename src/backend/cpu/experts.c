@@ -34,7 +34,7 @@ static void route_row(const void *job, int row, int thread) {
     const float *logits = row_in(op->router_logits, row, op->n_experts);
     choice *choices = r->choices + row * r->n_choices;
     int32_t best[MAX_CHOICES];
-    largest_values(best, op->n_chosen, logits, op->n_experts);
+    largest_values(kernels_of(job), best, op->n_chosen, logits, op->n_experts);
     float total = 0;
     for (int i = 0; i < (op->renormalize ? op->n_chosen : op->n_experts); i++)
         total += expf(logits[op->renormalize ? best[i] : i] - logits[best[0]]);

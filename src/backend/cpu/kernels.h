@@ -93,6 +93,9 @@ typedef struct {
     /* As half_from_float; n is a multiple of MAX_LANES. */
     void (*to_halves)(half *out, const float *x, int n);
 
+    /* The first place from `first` on where x is above `bound`, or n. */
+    int (*first_above)(const float *x, int first, int n, float bound);
+
     /* out = silu(the sum over taps of weights[tap * stride + i] * x[tap][i]); n is a multiple of MAX_LANES. */
     void (*convolve)(float *out, const float *const x[CONV_TAPS], const float *weights, int stride, int n);
     void (*delta_rule)(const delta_step *step);
@@ -105,7 +108,7 @@ typedef struct {
 #define ALL_KERNELS                                                                                                    \
     (kernels) {                                                                                                        \
         normalize, round_inputs, multiply_q4, interleave, unpack, multiply_tile, multiply_floats, silu_multiply,       \
-            sigmoid_multiply, exponentiate, multiply_halves, to_halves, convolve, delta_rule, read_memory              \
+            sigmoid_multiply, exponentiate, multiply_halves, to_halves, first_above, convolve, delta_rule, read_memory \
     }
 
 typedef enum { ISA_C, ISA_AVX2, ISA_AVX512, ISA_AVX512_VNNI, N_ISAS } instruction_set;

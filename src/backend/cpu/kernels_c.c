@@ -153,6 +153,11 @@ static void to_halves(half *out, const float *x, int n) {
     for (int i = 0; i < n; i++) out[i] = half_from_float(x[i]);
 }
 
+static int first_above(const float *x, int first, int n, float bound) {
+    while (first < n && !(x[first] > bound)) first++;
+    return first;
+}
+
 static void convolve(float *out, const float *const x[CONV_TAPS], const float *weights, int stride, int n) {
     for (int i = 0; i < n; i++) {
         float sum = 0;

@@ -33,6 +33,7 @@ static void prepare_row(const void *job, int row, int thread) {
     int cols = op->out.cols, source = op->chosen_rows ? ((const int32_t *)op->chosen_rows)[row] : row;
     float *x = row_in(op->out.floats, row, cols);
     if (op->norm) k->normalize(x, row_in(op->in, source, cols), floats_in(op->norm), cols, op->epsilon);
+    for (int i = 0; op->norm_bias && i < cols; i++) x[i] += floats_in(op->norm_bias)[i];
     if (op->out.rounded) round_token(k, &op->out, row, x, floats_in(op->channel_scales));
 }
 
@@ -60,40 +61,6 @@ static void gated_panel(const void *job, int panel, int thread) {
 }
 
 void cpu_gated(backend *b, const op_gated *op) { cpu_run(b, gated_panel, op, panel_count(&op->gate)); }
-
-static int32_t *shortlist_of(const cpu *c, int row) { return (int32_t *)c->shared_scratch + row * REFINED_LOGITS; }
-
-void largest_values(int32_t *best, int count, const float *values, int n) {
-    float worst = 0;
-    for (int i = 0; i < n; i++) {
-        if (i >= count && !(values[i] > worst)) continue;
-        int last = MIN(i, count - 1), at = last;
-        for (; at > 0 && values[i] > values[best[at - 1]]; at--) best[at] = best[at - 1];
-        best[at] = i;
-        worst = values[best[last]];
-    }
-}
-
-static void shortlist_row(const void *job, int row, int thread) {
-    (void)thread;
-    const op_refine *op = ((const cpu_job *)job)->op;
-    int n = op->remainder.rows;
-    largest_values(shortlist_of(((const cpu_job *)job)->cpu, row), REFINED_LOGITS, row_in(op->logits, row, n), n);
-}
-
-static void refine_logit(const void *job, int item, int thread) {
-    const cpu *c = ((const cpu_job *)job)->cpu;
-    const op_refine *op = ((const cpu_job *)job)->op;
-    int each = MIN(REFINED_LOGITS, op->remainder.rows), row = item / each, token = shortlist_of(c, row)[item % each];
-    panel_sums *sums = cpu_scratch(c, thread);
-    panel_product(&c->k, sums, &op->remainder, token / PANEL_ROWS, &op->in, row, 1);
-    row_in(op->logits, row, op->remainder.rows)[token] += sums[0][token % PANEL_ROWS];
-}
-
-void cpu_refine(backend *b, const op_refine *op) {
-    cpu_run(b, shortlist_row, op, op->in.n_rows);
-    cpu_run(b, refine_logit, op, op->in.n_rows * MIN(REFINED_LOGITS, op->remainder.rows));
-}
 
 void cpu_sum_squares(backend *b, const op_sum_squares *op) {
     (void)b;

@@ -87,7 +87,11 @@ void panel_gated(const kernels *k, panel_sums *scratch, const op_gated *op, int 
     int tokens = op->in.n_rows;
     panel_sums *gate = scratch, *up = gate + tokens;
     panel_product(k, gate, &op->gate, panel, &op->in, 0, tokens);
-    panel_product(k, up, &op->up, panel, &op->in, 0, tokens);
-    k->silu_multiply((float *)gate, (const float *)up, tokens * PANEL_ROWS);
+    if (op->up.rows) {
+        panel_product(k, up, &op->up, panel, &op->in, 0, tokens);
+        k->silu_multiply((float *)gate, (const float *)up, tokens * PANEL_ROWS);
+    } else {
+        for (float *x = *gate; x < *up; x++) *x *= (1 + erff(*x * (float)M_SQRT1_2)) / 2;
+    }
     panel_store(op->out, &op->gate, panel, gate, tokens, false);
 }

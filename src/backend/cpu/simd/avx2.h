@@ -44,6 +44,11 @@ INLINE ints byte_add_where(ints x, int8_t amount, ints flags, ints mask) {
     return _mm256_add_epi8(x, _mm256_sign_epi8(_mm256_set1_epi8(amount), flags & mask));
 }
 
+/* One bit for each lane. */
+INLINE unsigned f_lanes_above(floats a, floats b) {
+    return (unsigned)_mm256_movemask_ps(_mm256_cmp_ps(a, b, _CMP_GT_OQ));
+}
+
 /* x where a is not below b, else zero. */
 INLINE floats f_unless_below(floats x, floats a, floats b) {
     return _mm256_and_ps(x, _mm256_cmp_ps(a, b, _CMP_NLT_UQ));

@@ -46,6 +46,9 @@ INLINE ints byte_add_where(ints x, int8_t amount, ints flags, ints mask) {
     return _mm512_mask_add_epi8(x, _mm512_test_epi8_mask(flags, mask), x, _mm512_set1_epi8(amount));
 }
 
+/* One bit for each lane. */
+INLINE unsigned f_lanes_above(floats a, floats b) { return _mm512_cmp_ps_mask(a, b, _CMP_GT_OQ); }
+
 /* x where a is not below b, else zero. */
 INLINE floats f_unless_below(floats x, floats a, floats b) {
     return _mm512_maskz_mov_ps(_mm512_cmp_ps_mask(a, b, _CMP_NLT_UQ), x);

@@ -106,6 +106,15 @@ static void to_halves(half *out, const float *x, int n) {
         f_store_halves(out + i, f_max(f_min(f_load(x + i), f_all(HALF_MAX)), f_all(-HALF_MAX)));
 }
 
+static int first_above(const float *x, int first, int n, float bound) {
+    for (; first + LANES <= n; first += LANES) {
+        unsigned lanes = f_lanes_above(f_load(x + first), f_all(bound));
+        if (lanes) return first + __builtin_ctz(lanes);
+    }
+    while (first < n && !(x[first] > bound)) first++;
+    return first;
+}
+
 static uint32_t read_memory(const uint8_t *data, size_t size, int streams) {
     ints all = i_all(0);
     size_t part = size / (size_t)streams;

@@ -1,0 +1,345 @@
+/* Time has a price: the tokens that it gives on average. So a tree is worth the tokens that it is expected to give,
+ * less the price of its pass, and the drafter is asked as long as its answers add more worth than their time costs. */
+#include "draft/planner.h"
+
+#include "base/system.h"
+#include "draft/costs.h"
+#include "draft/recycle.h"
+
+#include <math.h>
+#include <stdlib.h>
+#include <string.h>
+
+enum { MOST_NODES = 64, MOST_QUESTIONS = 8 /* in a step */, KEPT_CANDIDATES = 8 };
+static const float LEAST_REACH = 0.01f, LEAST_SHARE = -6; /* the second is a logarithm */
+static const double PROBE_SHARE = 0.01; /* of the time, for finding out whether an idle drafter pays again */
+
+/* A ratio of two fading sums. */
+typedef struct {
+    double top, bottom;
+} ratio;
+
+static void ratio_add(ratio *r, double fading, double top, double bottom) {
+    *r = (ratio){r->top * fading + top, r->bottom * fading + bottom};
+}
+
+/* The first step of a round may do most of the work, so it has its own figures. */
+typedef enum { FIRST_STEP, LATER_STEP } step_kind;
+
+struct planner {
+    planner_options options;
+    sampler *sampler;
+    pass_costs costs;
+    trust trust;
+    recycler *recycler;
+    ratio rate;     /* tokens over time */
+    ratio yield[2]; /* the worth that steps added, over what they promised */
+    double step_cost[2], probe_savings;
+    double depth; /* that trees have lately reached */
+    answer answers[MOST_QUESTIONS];
+};
+
+/* One tree in the making. */
+typedef struct {
+    planner *planner;
+    guessing *g;
+    int length; /* of the text, with the root */
+    tree_limits limits;
+    double price, cost[2 + MAX_GUESSES]; /* of a pass, by its nodes */
+    int n_ranked;                        /* in g->offer_of, best first; the tree is the first g->n_nodes */
+    double expected, worth;
+    double bar; /* the reach that one more node would need */
+} plan;
+
+/* ---- Offers ---- */
+
+/* Writes the node's path after the text, and returns their length. */
+static int spell_path(guessing *g, int length, int node) {
+    const offer *nodes = g->offers->nodes;
+    for (int at = node; at != ROOT; at = nodes[at].parent) g->text.ids[length - 1 + nodes[at].depth] = nodes[at].token;
+    return length + nodes[node].depth;
+}
+
+static void weigh(plan *r, int parent, int length) {
+    offer *nodes = r->g->offers->nodes;
+    for (int child = nodes[parent].first_child; child; child = nodes[child].next_sibling)
+        nodes[child].evidence[EVIDENCE_LUCK] = sampler_luck(r->g->sampling, (size_t)length, nodes[child].token);
+    trust_weigh(&r->planner->trust, r->g->offers, parent);
+}
+
+static void explore(plan *r, int node) {
+    guessing *g = r->g;
+    if (g->offers->nodes[node].explored || !r->planner->options.lookup) return;
+    g->offers->nodes[node].explored = true;
+    int length = spell_path(g, r->length, node);
+    lookup_offer(&g->lookup, g->text.ids, length, g->offers, node);
+    recycler_offer(r->planner->recycler, g->text.ids, length, g->offers, node);
+    weigh(r, node, length);
+}
+
+static void take_answer(plan *r, int node, int question, candidate *best) {
+    guessing *g = r->g;
+    offer *nodes = g->offers->nodes;
+    int length = spell_path(g, r->length, node);
+    int count = sampler_foresee(r->planner->sampler, g->sampling, best, TOP_CANDIDATES, g->text.ids, (size_t)length,
+                                g->n_prompt);
+    nodes[node].question = (int16_t)question;
+    for (int i = 0; i < MIN(count, KEPT_CANDIDATES); i++) offers_add(g->offers, node, best[i].token, SOURCE_DRAFTER);
+    for (int child = nodes[node].first_child; child; child = nodes[child].next_sibling) {
+        float *evidence = nodes[child].evidence;
+        evidence[DRAFTER_SHARE] = LEAST_SHARE;
+        evidence[DRAFTER_BEST_SHARE] = count ? best[0].score : LEAST_SHARE;
+        for (int i = 0; i < count; i++)
+            if (best[i].token == nodes[child].token) evidence[DRAFTER_SHARE] = fmaxf(best[i].score, LEAST_SHARE);
+    }
+    weigh(r, node, length);
+}
+
+/* ---- The best tree of them ---- */
+
+static void rank_offers(plan *r) {
+    const planner_options *options = &r->planner->options;
+    offer *nodes = r->g->offers->nodes;
+    int16_t frontier[MAX_OFFERS] = {ROOT};
+    int n_frontier = 1;
+    for (r->n_ranked = 0; n_frontier && r->n_ranked < r->limits.most_nodes;) {
+        int best = 0;
+        for (int i = 1; i < n_frontier; i++)
+            if (nodes[frontier[i]].reach > nodes[frontier[best]].reach) best = i;
+        int node = r->g->offer_of[r->n_ranked++] = frontier[best];
+        frontier[best] = frontier[--n_frontier];
+        if (options->chain) n_frontier = 0;
+        if (nodes[node].depth == r->limits.most_depth) continue;
+        explore(r, node);
+        for (int child = nodes[node].first_child; child; child = nodes[child].next_sibling) {
+            nodes[child].reach = nodes[node].reach * nodes[child].chance;
+            if (options->tree_size || nodes[child].reach >= LEAST_REACH) frontier[n_frontier++] = (int16_t)child;
+        }
+    }
+}
+
+static void choose_tree(plan *r) {
+    guessing *g = r->g;
+    bool fixed = r->planner->options.tree_size;
+    rank_offers(r);
+    double expected = 0;
+    for (int n = 1; n <= r->n_ranked; n++) {
+        expected += g->offers->nodes[g->offer_of[n - 1]].reach;
+        double worth = expected - r->price * r->cost[n];
+        if (n == 1 || fixed || worth > r->worth) g->n_nodes = n, r->expected = expected, r->worth = worth;
+    }
+    bool full = g->n_nodes == r->limits.most_nodes;
+    r->bar = full ? g->offers->nodes[g->offer_of[g->n_nodes - 1]].reach : fixed ? 0 : 1;
+    for (int more = 1; !fixed && more <= 4 && g->n_nodes + more <= r->limits.most_nodes; more++)
+        r->bar = fmin(r->bar, r->price * (r->cost[g->n_nodes + more] - r->cost[g->n_nodes]) / more);
+    if (!fixed) r->bar = fmax(r->bar, LEAST_REACH);
+}
+
+/* ---- Asking the drafter ---- */
+
+/* In proportion to the worth that an answer for this node would add: children that clear the bar, unless one is as good
+ * as known. */
+static double promise_of(const plan *r, const offer *node) {
+    const offer *nodes = r->g->offers->nodes;
+    float known = 0;
+    for (int child = node->first_child; child; child = nodes[child].next_sibling)
+        known = fmaxf(known, nodes[child].chance);
+    return node->reach > r->bar ? pow(node->reach - r->bar, 2) / node->reach * (1 - known * known) : 0;
+}
+
+/* The nodes worth a question in the next step. Returns what they promise together. */
+static double choose_questions(const plan *r, int *chosen, int *count) {
+    const planner *p = r->planner;
+    const offer *nodes = r->g->offers->nodes;
+    bool fixed = p->options.tree_size;
+    double total = 0, row_cost = fixed ? 0 : r->price * p->step_cost[LATER_STEP] / p->costs.model->backend->free_rows;
+    *count = 0;
+    for (int i = 1; i < r->n_ranked && *count < MOST_QUESTIONS; i++) {
+        const offer *node = &nodes[r->g->offer_of[i]];
+        if (node->question != NO_QUESTION || nodes[node->parent].question == NO_QUESTION ||
+            node->depth >= p->options.drafter->depth_limit)
+            continue;
+        double promise = promise_of(r, node);
+        /* A fixed tree waits for its likely branches to grow before it spends questions on long shots. */
+        if (promise <= (*count ? fmax(row_cost, total / 16) : 0)) continue;
+        chosen[(*count)++] = r->g->offer_of[i];
+        total += promise;
+    }
+    return total;
+}
+
+static double yield_of(const planner *p, step_kind kind) {
+    const double doubt = kind == FIRST_STEP ? 1e-6 : 0.5; /* later steps regain the benefit of it, and so get retried */
+    return (p->yield[kind].top + doubt) / (p->yield[kind].bottom + doubt);
+}
+
+/* Savings pay for trying a drafter that has been idle. Its catching up counts too, as far as it seems useless. */
+static bool should_begin(plan *r, double promise) {
+    planner *p = r->planner;
+    const drafter *d = p->options.drafter;
+    double cost = p->step_cost[FIRST_STEP], gain = yield_of(p, FIRST_STEP) * promise;
+    if (p->options.tree_size || gain > r->price * cost) return true;
+    int behind = d->taps.count ? 0 : r->length - 1 - r->g->draft->sequence.length;
+    double uselessness = fmin(1, fmax(0, 1 - 4 * gain / (r->price * cost)));
+    cost *= 1 + uselessness * behind / (2 * d->target->backend->free_rows);
+    if (promise < 0.05 || p->probe_savings < cost) return false;
+    p->probe_savings -= cost;
+    return true;
+}
+
+/* Returns the cost of the step. A slow one may have been unlucky or have had to catch up, so it counts for little. */
+static double time_step(plan *r, step_kind kind, double start) {
+    double unit = costs_unit_seconds(&r->planner->costs, r->length), *usual = &r->planner->step_cost[kind];
+    if (unit == 0) return 0;
+    double cost = (clock_seconds() - start) / unit;
+    *usual = *usual == 0 || cost < *usual / 2 ? cost : *usual + (fmin(cost, 1.5 * *usual) - *usual) / 8;
+    return *usual;
+}
+
+static bool ask_about(plan *r, const int *chosen, int count) {
+    planner *p = r->planner;
+    const offer *nodes = r->g->offers->nodes;
+    question questions[MOST_QUESTIONS];
+    int first = p->options.drafter->n_questions;
+    for (int i = 0; i < count; i++)
+        questions[i] =
+            (question){nodes[chosen[i]].token, nodes[nodes[chosen[i]].parent].question, nodes[chosen[i]].depth};
+    if (!drafter_ask(p->options.drafter, r->g->draft, questions, count, p->answers)) return false;
+    for (int i = 0; i < count; i++) take_answer(r, chosen[i], first + i, p->answers[i]);
+    return true;
+}
+
+/* A block drafter's work grows with the depth that it is asked for. */
+static int depth_wanted(const plan *r) {
+    int depth = r->planner->options.tree_size ? r->limits.most_nodes - 1 : ROUND_UP((int)r->planner->depth + 3, 4) - 1;
+    return MIN(depth, r->limits.most_depth);
+}
+
+/* Returns the cost. Each step is credited with all the worth that came after it, less the later steps' price. */
+static double consult_drafter(plan *r) {
+    planner *p = r->planner;
+    double promise = promise_of(r, &r->g->offers->nodes[ROOT]), before = r->worth, start = clock_seconds();
+    if (r->g->draft->lost || !should_begin(r, promise) ||
+        !drafter_begin(p->options.drafter, r->g->draft, r->g->text.ids, r->length - 1, depth_wanted(r), p->answers))
+        return 0;
+    take_answer(r, ROOT, 0, p->answers[0]);
+    choose_tree(r);
+    double first_cost = time_step(r, FIRST_STEP, start), later_cost = 0;
+    ratio later = {0};
+    int n_later = 0;
+    for (int chosen[MOST_QUESTIONS], count;; n_later++) {
+        double more = choose_questions(r, chosen, &count), worth = r->worth;
+        if (!count || (!p->options.tree_size && yield_of(p, LATER_STEP) * more <= r->price * p->step_cost[LATER_STEP]))
+            break;
+        start = clock_seconds();
+        if (!ask_about(r, chosen, count)) break;
+        choose_tree(r);
+        double cost = time_step(r, LATER_STEP, start);
+        ratio_add(&later, 1, (r->worth - worth) * (n_later + 1) - r->price * cost * n_later, more);
+        later_cost += cost;
+    }
+    ratio_add(&p->yield[FIRST_STEP], 1, r->worth - before - r->price * later_cost, promise);
+    ratio_add(&p->yield[LATER_STEP], 1, later.top, later.bottom);
+    return first_cost + later_cost;
+}
+
+/* ---- A round ---- */
+
+static bool prepare(const planner *p, guessing *g, const int32_t *tokens, int count) {
+    static const int32_t room[MAX_GUESSES];
+    token_list_append(&g->text, tokens + g->text.count, (size_t)count - g->text.count);
+    token_list_append(&g->text, room, MAX_GUESSES);
+    if (g->text.failed) return false;
+    g->text.count = (size_t)count;
+    if (!g->offers && !(g->offers = malloc(sizeof *g->offers))) return false;
+    return !p->options.lookup || lookup_extend(&g->lookup, tokens, count);
+}
+
+static void write_tree(guessing *g) {
+    for (int node = 1; node < g->n_nodes; node++) {
+        const offer *o = &g->offers->nodes[g->offer_of[node]];
+        int parent = 0;
+        while (g->offer_of[parent] != o->parent) parent++;
+        g->tokens[node] = o->token, g->parents[node - 1] = parent - 1;
+        for (source s = 0; s < N_SOURCES; s++) g->guessed[s] += o->sources >> s & 1;
+    }
+}
+
+void planner_grow(planner *p, guessing *g, const int32_t *tokens, int count, tree_limits limits) {
+    g->tokens[0] = tokens[count - 1];
+    g->n_nodes = 1;
+    if (!prepare(p, g, tokens, count)) {
+        free(g->offers);
+        g->offers = NULL;
+        return;
+    }
+    offers_reset(g->offers, g->tokens[0]);
+    limits.most_nodes = MIN(limits.most_nodes, p->options.tree_size ? p->options.tree_size : MOST_NODES);
+    plan r = {.planner = p, .g = g, .length = count, .limits = limits};
+    for (int n = 1; n <= limits.most_nodes; n++) r.cost[n] = costs_of(&p->costs, limits.other_rows + n, count);
+    r.price = fmax(p->rate.top / p->rate.bottom, (limits.other_rows + 1) / r.cost[1]);
+    choose_tree(&r);
+    double drafting = p->options.drafter && limits.most_nodes > 1 && limits.most_depth > 0 ? consult_drafter(&r) : 0;
+    write_tree(g);
+
+    int depth = 0;
+    for (int node = 0; node < g->n_nodes; node++) depth = MAX(depth, g->offers->nodes[g->offer_of[node]].depth);
+    p->depth += (depth - p->depth) / 8;
+    for (step_kind kind = FIRST_STEP; kind <= LATER_STEP; kind++) ratio_add(&p->yield[kind], 0.95, 0, 0);
+    p->probe_savings = fmin(p->probe_savings + PROBE_SHARE * r.cost[g->n_nodes], 4 * p->step_cost[FIRST_STEP]);
+    if (!limits.other_rows) ratio_add(&p->rate, 0.9, r.expected, r.cost[g->n_nodes] + drafting);
+}
+
+int planner_follow(planner *p, guessing *g, int node, int32_t token) {
+    if (!g->offers) return 0;
+    trust_learn(&p->trust, g->offers, g->offer_of[node], token);
+    for (int child = node + 1; child < g->n_nodes; child++) {
+        if (g->parents[child - 1] != node - 1 || g->tokens[child] != token) continue;
+        for (source s = 0; s < N_SOURCES; s++) g->accepted[s] += g->offers->nodes[g->offer_of[child]].sources >> s & 1;
+        return child;
+    }
+    return 0;
+}
+
+/* The likeliest nodes go last, so that theirs is the freshest memory. */
+void planner_recycle(planner *p, guessing *g, answer *best) {
+    for (int node = g->offers ? g->n_nodes : 0; node-- > 0;) {
+        if (p->options.lookup)
+            recycler_learn(p->recycler, g->text.ids, spell_path(g, (int)g->text.count, g->offer_of[node]), best[node]);
+        for (int i = 0; p->options.drafter && i < 3 && best[node][i].score > best[node][0].score - 3; i++)
+            shortlist_admit(&p->options.drafter->shortlist, &best[node][i].token, 1);
+    }
+}
+
+void planner_time(planner *p, const guessing *g, double seconds) {
+    costs_learn(&p->costs, g->n_nodes, (int)g->text.count, seconds);
+}
+
+const char *planner_source_name(const planner *p, source s) {
+    if (s == SOURCE_DRAFTER) return p->options.drafter ? p->options.drafter->kind->name : NULL;
+    return !p->options.lookup ? NULL : s == SOURCE_LOOKUP ? "lookup" : "recycled";
+}
+
+planner *planner_new(model *target, sampler *s, const planner_options *options, weft_error *err) {
+    planner *p = malloc(sizeof *p);
+    if (!p) return NULL_MEMORY(err);
+    *p = (planner){
+        .options = *options, .sampler = s, .recycler = recycler_new(), .rate = {1.2, 1}, .yield = {{3, 2}}, .depth = 4};
+    costs_init(&p->costs, target);
+    trust_init(&p->trust);
+    if (p->recycler) return p;
+    free(p);
+    return NULL_MEMORY(err);
+}
+
+void planner_free(planner *p) {
+    if (p) free(p->recycler);
+    free(p);
+}
+
+void guessing_free(guessing *g) {
+    token_list_free(&g->text);
+    lookup_free(&g->lookup);
+    free(g->offers);
+    g->offers = NULL;
+}

@@ -1,0 +1,57 @@
+/* The planner: makes one tree of all sources' offers, as large as pays (docs/speculation.md).
+ * It affects only speed. One thread at a time. */
+#pragma once
+
+#include "draft/drafter.h"
+#include "draft/lookup.h"
+
+typedef struct {
+    drafter *drafter; /* borrowed; may be NULL */
+    bool lookup;      /* use the sources that need no weights */
+    int tree_size;    /* nodes with the root; 0 lets the planner choose */
+    bool chain;       /* no branches */
+} planner_options;
+
+typedef struct planner planner;
+
+planner *planner_new(model *target, sampler *s, const planner_options *options, weft_error *err);
+void planner_free(planner *p);
+
+/* One request's guessing. Start from {0} and set the first three fields. */
+typedef struct {
+    const sampling *sampling;
+    size_t n_prompt;
+    draft_state *draft;
+
+    /* The tree of this round. Node 0 is the root, and node i is guess i - 1. */
+    int n_nodes;
+    int32_t tokens[1 + MAX_GUESSES], parents[MAX_GUESSES];
+
+    size_t guessed[N_SOURCES], accepted[N_SOURCES];
+
+    token_list text; /* a copy, after which the path under study is written */
+    lookup lookup;
+    offers *offers;
+    int16_t offer_of[1 + MAX_GUESSES];
+} guessing;
+
+void guessing_free(guessing *g);
+
+typedef struct {
+    int most_nodes, most_depth;
+    int other_rows; /* that the pass has anyway */
+} tree_limits;
+
+/* Makes the tree whose root is the last of tokens[0..count). At worst it is the root alone. */
+void planner_grow(planner *p, guessing *g, const int32_t *tokens, int count, tree_limits limits);
+
+/* The target chose `token` after this node. Returns the child that holds it, or 0. */
+int planner_follow(planner *p, guessing *g, int node, int32_t token);
+
+/* The target's best candidates after each node of the tree. */
+void planner_recycle(planner *p, guessing *g, answer *best);
+
+/* How long a pass took that had only this tree, drafting apart. */
+void planner_time(planner *p, const guessing *g, double seconds);
+
+const char *planner_source_name(const planner *p, source s); /* NULL if it is not in use */

@@ -1,0 +1,19 @@
+/* The files of DFlash and Weaver drafters. */
+#pragma once
+
+#include "format/checkpoint.h"
+
+/* Whether the config is DFlash's, or that of one of its lookalikes. */
+bool is_dflash_config(const json *config);
+bool is_weaver_config(const json *config);
+
+typedef enum { PART_DRAFTER, PART_WEAVER } speculator_part;
+
+/* As checkpoint_open. A drafter gets DFlash's published names and config keys, whatever its own layout.
+ * A Weaver gets the names and keys of its .pth file, except that its blocks look like Llama's layers:
+ * layers.N.{input_layernorm, post_attention_layernorm, self_attn.{q,k,v,o}_proj, mlp.{gate,up,down}_proj}, where the
+ * first generation has no up_proj. */
+checkpoint *speculator_open(const char *name, speculator_part part, weft_error *err);
+
+/* Whether the files that gave this drafter hold its Weaver too. */
+bool speculator_has_weaver(const checkpoint *drafter);
