@@ -1,5 +1,6 @@
-"""Logits on the stored weights, against those that references/logits.py recorded from transformers."""
+"""Logits on the stored weights, against those that the scripts in references/ recorded from transformers."""
 
+import json
 from pathlib import Path
 
 import numpy as np
@@ -49,3 +50,12 @@ def test_tiny_model_as_gguf(logits_of, gguf, name):
 @every_instruction_set
 def test_real_model(logits_of, smollm, cpu):
     check(logits_of, smollm, recorded("smollm"), cpu)
+
+
+@every_instruction_set
+def test_a_conversion_of_format_1_keeps_its_logits(logits_of, cpu):
+    """The reference leaves activations unrounded, which the bound allows for."""
+    reference = json.loads((REFERENCES / "format-1.json").read_text())
+    logits = logits_of(REFERENCES.parent / "format-1", reference["ids"], env={"WEFT_CPU": cpu})
+    best = np.take_along_axis(logits, np.array(reference["best_tokens"]), axis=1)
+    assert np.abs(best - reference["best_logits"]).max() <= 0.015 * np.max(reference["best_logits"])

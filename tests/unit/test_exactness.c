@@ -5,7 +5,12 @@
 
 #include <math.h>
 
-enum { SEQUENCES = 3, MOST_SURE = 50, MOST_GUESSES = 30, TARGET_LENGTH = 560 /* into a third span of attention */ };
+enum { SEQUENCES = 3, MOST_SURE = 50, MOST_GUESSES = 30 };
+#ifdef WEFT_SANITIZED
+enum { TARGET_LENGTH = 100 }; /* fifteen times as slow; test_engine reaches a second span of attention */
+#else
+enum { TARGET_LENGTH = 560 }; /* into a third span of attention */
+#endif
 
 typedef struct {
     sequence tested, plain;

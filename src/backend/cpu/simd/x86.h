@@ -1,8 +1,13 @@
 /* The part of the vocabulary that AVX2 and AVX-512 spell alike. `floats` also take + - * /, and `ints` & | ^. */
 #pragma once
 
+#ifdef WEFT_SANITIZED /* unrolled, the checks take minutes to compile */
+#define UNROLL
+#define NO_UNROLL
+#else
 #define UNROLL _Pragma("GCC unroll 16")
 #define NO_UNROLL _Pragma("GCC unroll 1")
+#endif
 #define EACH(i, n) UNROLL for (int i = 0; i < (n); i++) /* NOLINT(bugprone-macro-parentheses) */
 
 enum { VECTOR_BYTES = 4 * LANES, PANEL_VECTORS = PANEL_ROWS / LANES };
