@@ -1,6 +1,7 @@
 """`weft run` with one prompt, as a script would call it."""
 
 import json
+import re
 import signal
 
 import pytest
@@ -190,7 +191,15 @@ def test_wrong_calls(weft, tiny, args, words):
 
 def test_help(weft):
     assert weft(check=False).returncode == 2 and "unknown command" in weft.refusal("chat", status=2)
-    assert weft("--version").stdout.startswith("weft ") and "SmolLM2-135M" in weft("run").stdout
+    assert weft("--version").stdout.startswith("weft ")
+
+
+def test_without_a_model_it_suggests_some_that_fit(weft):
+    text = weft("run").stdout
+    memory = float(re.search(r"the ([\d.]+) GB of memory", text)[1])
+    downloads = {name: float(size) for name, size in re.findall(r"(\S+/\S+) +([\d.]+) GB", text)}
+    assert downloads["HuggingFaceTB/SmolLM2-135M-Instruct"] == 0.3
+    assert all(size < memory if "GGUF:" in name else size < 4 for name, size in downloads.items())
 
 
 def test_a_prompt_longer_than_the_context(weft, tiny):

@@ -4,7 +4,7 @@
 
 #include <stdio.h>
 
-/* Large models come as GGUF: about as small as our own q4, and a quarter of the 16-bit download. */
+/* Large models come as GGUF: about as small as our own q4, and under a third of the 16-bit download. */
 static const struct {
     const char *name;
     double download_gb, weights_gb;
@@ -13,9 +13,9 @@ static const struct {
     {"HuggingFaceTB/SmolLM2-135M-Instruct", 0.27, 0.09, "only for trying weft out"},
     {"HuggingFaceTB/SmolLM2-1.7B-Instruct", 3.4, 1.0, "small and quick"},
     {"unsloth/Qwen3.5-4B-GGUF:Q4_K_M", 2.7, 2.7, "reasons, and suits a laptop"},
-    {"unsloth/Qwen3.5-9B-GGUF:Q4_K_M", 5.7, 5.7, "stronger, at half the speed"},
+    {"unsloth/Qwen3.5-9B-GGUF:Q4_K_M", 5.7, 5.7, "stronger, and slower"},
     {"unsloth/Qwen3.6-27B-GGUF:Q4_K_M", 16.8, 16.8, "strongest, and slow on a CPU"},
-    {"unsloth/Qwen3.6-35B-A3B-GGUF:UD-Q4_K_M", 22.1, 22.1, "strong, and as quick as a 4B"},
+    {"unsloth/Qwen3.6-35B-A3B-GGUF:UD-Q4_K_M", 22.1, 22.1, "strong, and a token reads only 3B of it"},
 };
 
 void suggest_models(void) {

@@ -17,7 +17,7 @@ typedef struct {
 
 typedef struct {
     const char *name; /* the path that was opened */
-    bool gguf;        /* then `name` is a file, and some values differ from those of safetensors (docs/gguf.md) */
+    bool gguf;        /* then `name` is a file, and some values differ from those of safetensors (docs/models.md) */
     const json *config;
     const json *metadata; /* of the first weight file, or a GGUF's keys; may be NULL */
     tensor *tensors;      /* sorted by name; none when a config file was opened on its own */

@@ -1,4 +1,4 @@
-/* The GGUF format: typed keys, a table of tensors, then the tensors' bytes (docs/gguf.md). */
+/* The GGUF format: typed keys, a table of tensors, then the tensors' bytes (docs/models.md). */
 #pragma once
 
 #include "format/checkpoint.h"
