@@ -52,11 +52,13 @@ typedef struct {
     size_t size;
     const char *quant;          /* "q4" (also NULL), "q8" or "none"; a GGUF or converted model stays as it is */
     const char *device;         /* "auto" (also NULL), "cpu" or "cuda" */
-    const char *draft;          /* the source of speculative guesses: "auto" (also NULL) or "none" */
+    const char *draft;          /* "auto" (also NULL), "none", "lookup", "mtp", or "MODEL[,WEAVER]" */
     int32_t threads;            /* 0: one for each core that this process may use */
     int32_t context;            /* tokens; 0: the most that the model allows and memory holds */
     weft_progress_fn *progress; /* called on the loading thread, during weft_model_load only */
     void *progress_user;
+    int32_t tree; /* 0: as many guesses as pay; else trees of this many nodes, from `draft` alone */
+    bool chain;   /* trees have no branches */
 } weft_load_options;
 
 /* Loads a Hugging Face name ("owner/name", or "owner/name:Q4_K_M" for a GGUF), a folder or a GGUF file, downloading and
@@ -76,6 +78,7 @@ typedef struct {
     int32_t vocabulary;
     bool has_chat_template;
     uint64_t weight_bytes;
+    const char *draft; /* "none", "lookup", "mtp", or the drafter's name */
 } weft_model_info;
 
 void weft_model_describe(const weft_model *model, weft_model_info *info);
@@ -147,6 +150,14 @@ typedef enum {
     WEFT_FINISH_CANCELLED = 5,
 } weft_finish;
 
+enum { WEFT_MAX_SOURCES = 8 };
+
+/* Guesses that were checked. One that several sources made counts for each. */
+typedef struct {
+    const char *name; /* belongs to the model */
+    size_t guessed, accepted;
+} weft_source_totals;
+
 /* What happened since the last poll. The pointers last until the request's next poll. */
 typedef struct {
     size_t size;
@@ -165,6 +176,8 @@ typedef struct {
     uint64_t decode_bytes; /* weights and cache that those passes read */
     double prefill_seconds;
     double decode_seconds;
+    size_t n_sources;
+    weft_source_totals sources[WEFT_MAX_SOURCES];
 } weft_update;
 
 /* Waits for news of the request, for about one pass, and computes that pass unless another thread is doing so.

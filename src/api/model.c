@@ -57,7 +57,8 @@ static bool load(weft_model *m, const char *name, const weft_load_options *optio
     m->tokenizer = tokenizer_load(m->opened.files, err);
     m->chat_format = m->tokenizer ? chat_format_load(m->opened.files, err) : NULL;
     if (!m->chat_format || !read_generation_config(m, err)) return false;
-    m->engine = engine_new(m->opened.model, tokenizer_size(m->tokenizer), &m->end_tokens, err);
+    m->engine =
+        engine_new(m->opened.model, tokenizer_size(m->tokenizer), &m->end_tokens, opened_guesses(&m->opened), err);
     return m->engine;
 }
 
@@ -90,7 +91,8 @@ void weft_model_describe(const weft_model *m, weft_model_info *info) {
                             .context = core->context,
                             .vocabulary = core->shape.vocabulary,
                             .has_chat_template = chat_format_has_template(m->chat_format),
-                            .weight_bytes = core->weight_bytes};
+                            .weight_bytes = core->weight_bytes,
+                            .draft = m->opened.draft.text};
     struct_export(info, &ours, sizeof ours);
 }
 

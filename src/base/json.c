@@ -230,3 +230,21 @@ void json_write_string(bytes *out, const char *text, size_t length) {
     }
     bytes_append_text(out, "\"");
 }
+
+void json_write(bytes *out, const json *value) {
+    static const char *const words[] = {"null", "false", "true"};
+    if (value->type == JSON_STRING) {
+        json_write_string(out, value->text, value->length);
+    } else if (value->type <= JSON_NUMBER) {
+        bytes_append_text(out, value->type == JSON_NUMBER ? value->text : words[value->type]);
+    } else {
+        bool object = value->type == JSON_OBJECT;
+        bytes_append_text(out, object ? "{" : "[");
+        for (uint32_t i = 0; i < value->length; i++) {
+            if (i) bytes_append_text(out, ", ");
+            if (object) json_write(out, &value->members[i].key), bytes_append_text(out, ": ");
+            json_write(out, object ? &value->members[i].value : &value->items[i]);
+        }
+        bytes_append_text(out, object ? "}" : "]");
+    }
+}

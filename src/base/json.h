@@ -44,5 +44,7 @@ bool json_integer(const json *value, int64_t *out);
 /* Appends a quoted string, escaped as Python's json.dumps(ensure_ascii=False) does. Bad UTF-8 becomes U+FFFD. */
 void json_write_string(bytes *out, const char *text, size_t length);
 
+void json_write(bytes *out, const json *value);
+
 /* strtod with a decimal point whatever the locale. */
 double parse_double(const char *text, char **end);

@@ -21,10 +21,13 @@ static const struct {
 } options[N_OPTIONS] = {
     /* clang-format off */
     [OPTION_QUANT] = {"quant", "q4|q8|none", TEXT, 0, 0, "how to store the weights (q4); none computes in f32"},
-    [OPTION_DRAFT] = {"draft", "auto|none", TEXT, 0, 0, "the source of speculative guesses"},
     [OPTION_THREADS] = {"threads", "N", WHOLE, 1, MAX_THREADS, "threads (one for each usable core)"},
     [OPTION_DEVICE] = {"device", "auto|cpu|cuda", TEXT, 0, 0, "where to compute (auto)"},
     [OPTION_CTX] = {"ctx", "N", WHOLE, 1, MAX_CONTEXT, "tokens of context (the most that fits)"},
+    [OPTION_DRAFT] = {"draft", "SOURCE", TEXT, 0, 0, "of guesses: auto, none, lookup, mtp or MODEL[,WEAVER]"},
+    [OPTION_TREE] = {"tree", "N", WHOLE, 1, MAX_PASS_ROWS, "trees of N nodes from that source alone (as many as pay)"},
+    [OPTION_CHAIN] = {"chain", "", FLAG, 0, 0, "trees without branches"},
+    [OPTION_SHOW_DRAFT] = {"show-draft", "", FLAG, 0, 0, "colour the text by the pass that gave it"},
     [OPTION_MAX_TOKENS] = {"max-tokens", "N", WHOLE, 1, INT32_MAX, "the longest reply"},
     [OPTION_TEMPERATURE] = {"temperature", "T", REAL, 0, 100, "0 is greedy; sampling defaults are the model's own"},
     [OPTION_TOP_K] = {"top-k", "K", WHOLE, 0, INT32_MAX, "keep the K likeliest tokens; 0 keeps all"},
@@ -116,7 +119,9 @@ weft_load_options load_options(const arguments *a) {
                                .draft = a->text[OPTION_DRAFT],
                                .threads = option_int(a, OPTION_THREADS, 0),
                                .context = option_int(a, OPTION_CTX, 0),
-                               .progress = show_progress};
+                               .progress = show_progress,
+                               .tree = option_int(a, OPTION_TREE, 0),
+                               .chain = a->text[OPTION_CHAIN]};
 }
 
 void command_help(const command *c) {

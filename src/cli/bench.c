@@ -20,6 +20,7 @@ typedef struct {
 
 typedef struct {
     model *model;
+    drafter *drafter;    /* may be NULL */
     sequence base, work; /* every measure starts from a fork of the base */
     sampler sampler;
     float *logits;
@@ -27,7 +28,7 @@ typedef struct {
     buffer *ballast; /* what the roofline reads: far more than any cache */
     uint64_t ballast_bytes;
     int prefill_tokens;
-    samples roofline, decode, prefill, tree[N_SIZES], chain[N_SIZES];
+    samples roofline, decode, prefill, drafting, tree[N_SIZES], chain[N_SIZES];
     weft_error *err;
 } bench;
 
@@ -79,6 +80,30 @@ static bool time_pass(bench *b, samples *into, int n_sure, int n_guesses) {
     return true;
 }
 
+/* The dearest way to 16 nodes: a chain, one question at a time, after a round that accepted a few tokens. */
+static bool time_drafting(bench *b) {
+    enum { ACCEPTED = 4, DEPTH = 15 };
+    drafter *d = b->drafter;
+    int32_t tokens[(1 + PASS_REPEATS) * ACCEPTED + 1], rows[ACCEPTED];
+    for (size_t i = 0; i < COUNT_OF(tokens); i++)
+        tokens[i] = (int32_t)(random_next(&b->seed) % (uint64_t)b->model->shape.vocabulary);
+    for (int i = 0; i < ACCEPTED; i++) rows[i] = i;
+    draft_state state = draft_state_new(d);
+    sequence_clear(&b->work);
+    bool ok = true;
+    for (int length = ACCEPTED; ok && length < (int)COUNT_OF(tokens); length += ACCEPTED) {
+        token_tree chain = {.sequence = &b->work, .tokens = tokens + length - ACCEPTED, .n_sure = ACCEPTED};
+        ok = model_forward(b->model, &(pass){.trees = &chain, .n_trees = 1, .taps = &d->taps}, b->err) &&
+             model_read_logits(b->model, b->logits, 0, 0, b->err);
+        double start = clock_seconds();
+        drafter_accept(d, &state, tokens, length, rows, ACCEPTED);
+        ok = ok && (drafter_rehearse(d, &state, tokens, length, DEPTH) || FAIL_MEMORY(b->err));
+        if (length > ACCEPTED) record(&b->drafting, 1e3 * (clock_seconds() - start));
+    }
+    draft_state_clear(d, &state);
+    return ok;
+}
+
 static bool run_round(bench *b) {
     backend *device = b->model->backend;
     record(&b->roofline, (double)b->ballast_bytes / 1e9 / device->time_reading(device, b->ballast, b->ballast_bytes));
@@ -101,7 +126,7 @@ static bool run_round(bench *b) {
     start = clock_seconds();
     if (!prefill(b, &b->work, b->prefill_tokens)) return false;
     record(&b->prefill, b->prefill_tokens / (clock_seconds() - start));
-    return true;
+    return !b->drafter || time_drafting(b);
 }
 
 static bool set_up(bench *b, int depth) {
@@ -147,6 +172,7 @@ static bool report(const bench *b, bool as_json) {
                b->prefill_tokens);
         for (int size = 0; size < N_SIZES; size++)
             printf("%5d %9.1f %10.1f\n", 1 << size, median(&b->tree[size]), median(&b->chain[size]));
+        if (b->drafter) printf("\ndrafting a chain of 16 nodes  %.1f ms\n", median(&b->drafting));
         return true;
     }
     bytes r = {0};
@@ -158,6 +184,7 @@ static bool report(const bench *b, bool as_json) {
     report_number(&r, "prefill_tokens", b->prefill_tokens);
     report_sizes(&r, "pass_ms", b->tree);
     report_sizes(&r, "chain_ms", b->chain);
+    if (b->drafter) report_number(&r, "draft_ms", median(&b->drafting));
     report_number(&r, "depth", b->base.length);
     report_flag(&r, "random_weights", m->random);
     report_text(&r, "quant", m->quant);
@@ -168,11 +195,13 @@ static bool report(const bench *b, bool as_json) {
 
 static bool run(const arguments *a, weft_error *err) {
     weft_load_options options = load_options(a);
+    if (!options.draft) options.draft = "none";
     opened_model opened;
     bench b = {.err = err};
     int rounds = option_int(a, OPTION_ROUNDS, 3);
     bool ok = store_open(&opened, a->operands[0], &options, true, err);
     b.model = opened.model;
+    b.drafter = opened.guesses.drafter;
     ok = ok && set_up(&b, option_int(a, OPTION_DEPTH, 0));
     for (int round = 0; ok && round < rounds; round++)
         ok = progress_step((progress){.report = show_progress}, "measuring", (uint64_t)round, (uint64_t)rounds, err) &&

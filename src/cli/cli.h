@@ -8,10 +8,14 @@ enum { MAX_OPTION_VALUES = 64, MAX_INPUT_BYTES = 64 << 20 };
 
 typedef enum {
     OPTION_QUANT,
-    OPTION_DRAFT,
+
     OPTION_THREADS,
     OPTION_DEVICE,
     OPTION_CTX,
+    OPTION_DRAFT,
+    OPTION_TREE,
+    OPTION_CHAIN,
+    OPTION_SHOW_DRAFT,
     OPTION_MAX_TOKENS,
     OPTION_TEMPERATURE,
     OPTION_TOP_K,
@@ -42,7 +46,7 @@ typedef enum {
 
 #define OPTION_BIT(id) ((uint64_t)1 << (id))
 #define OPTION_RANGE(first, last) (2 * OPTION_BIT(last) - OPTION_BIT(first))
-#define LOAD_OPTIONS OPTION_RANGE(OPTION_QUANT, OPTION_CTX)
+#define LOAD_OPTIONS OPTION_RANGE(OPTION_QUANT, OPTION_CHAIN)
 
 /* A parsed call. Numbers have been checked against their ranges. */
 typedef struct {

@@ -67,6 +67,7 @@ static bool set_up(evaluation *e, const arguments *a, weft_error *err) {
     if (!text == !ids) return FAIL(err, WEFT_ERR_ARGUMENT, "give either --text FILE or --ids FILE");
     if (text && access(text, R_OK) != 0) return file_fail(err, "open", text), false; /* before converting */
     weft_load_options options = load_options(a);
+    options.draft = "none"; /* the logits are the same with any */
     if ((ids && !read_ids(ids, &e->tokens, err)) || !add_model(e, a->operands[0], &options, err)) return false;
     options.quant = "none";
     if (a->text[OPTION_AGAINST] && !add_model(e, a->text[OPTION_AGAINST], &options, err)) return false;

@@ -16,11 +16,14 @@ static bool pull(const arguments *a, weft_error *err) {
     path files;
     if (!store_options(&given, &options, err) || !store_fetch(a->operands[0], &options, &files, err)) return false;
     puts(files.text);
-    return true;
+    return store_fetch_drafter(a->operands[0], given.draft, &options, err) ||
+           FAIL_IN(err, "the model is ready, but not its drafter (--draft none leaves it out)");
 }
 
-const command pull_command = {"pull",          "MODEL", "Download and convert a model, and print where it is.", 1, 1,
-                              CONVERT_OPTIONS, pull};
+const command pull_command = {
+    "pull", "MODEL", "Download and convert a model and its drafter, and print where the model is.",
+    1,      1,       CONVERT_OPTIONS | OPTION_BIT(OPTION_DRAFT),
+    pull};
 
 static bool quantize(const arguments *a, weft_error *err) {
     weft_load_options given = load_options(a);

@@ -15,6 +15,7 @@ typedef struct {
     size_t prompt_tokens;
     uint64_t seed;
     double first_token_seconds;
+    bool colour_passes;
 } outcome;
 
 static weft_generate_options generate_options(const weft_model *model, const arguments *a) {
@@ -41,9 +42,11 @@ static bool ends_line(const bytes *text) { return text->length && text->data[tex
 static void show(const outcome *out) {
     const weft_update *u = &out->last;
     bool answer_begins = out->text->length == u->text_length && (u->text_length || u->finish != WEFT_RUNNING);
-    print_model_text(stderr, u->reasoning, u->reasoning_length, true);
+    /* One poll is one pass. A lone token stays plain, and longer runs take turns in two colours. */
+    const char *colour = !out->colour_passes || u->n_tokens < 2 ? NULL : u->decode_passes % 2 ? "32" : "36";
+    print_model_text(stderr, u->reasoning, u->reasoning_length, colour ? colour : dim_style());
     if (answer_begins && out->reasoning.length) fputs(ends_line(&out->reasoning) ? "\n" : "\n\n", stderr);
-    print_model_text(stdout, u->text, u->text_length, false);
+    print_model_text(stdout, u->text, u->text_length, colour);
 }
 
 static bool follow(weft_request *request, bool stream, double since, outcome *out, weft_error *err) {
@@ -65,6 +68,16 @@ static bool follow(weft_request *request, bool stream, double since, outcome *ou
 }
 
 static double rate(double amount, double over) { return over > 0 ? amount / over : 0; }
+
+static void report_sources(bytes *r, const weft_update *u) {
+    report_key(r, "acceptance");
+    bytes_append_text(r, "{");
+    for (const weft_source_totals *s = u->sources; s < u->sources + u->n_sources; s++) {
+        report_key(r, s->name);
+        bytes_printf(r, "{\"guessed\": %zu, \"accepted\": %zu}", s->guessed, s->accepted);
+    }
+    bytes_append_text(r, "}");
+}
 
 static bool report(const outcome *out, bool as_json, weft_error *err) {
     static const char *const finishes[] = {"", "end", "stop", "length", "context", "cancelled"};
@@ -94,6 +107,7 @@ static bool report(const outcome *out, bool as_json, weft_error *err) {
     report_number(&r, "prefill_tok_s", prefill);
     report_number(&r, "decode_tok_s", decode);
     report_number(&r, "tokens_per_pass", per_pass);
+    report_sources(&r, u);
     report_number(&r, "decode_gb_s", bandwidth);
     report_number(&r, "peak_memory_bytes", (double)system_peak_memory());
     return report_print(&r, err);
@@ -104,9 +118,10 @@ bool reply_to(weft_model *model, const int32_t *prompt, size_t count, const argu
     weft_generate_options options = generate_options(model, a);
     outcome out = {.last.size = sizeof out.last, .text = text, .prompt_tokens = count, .seed = options.seed};
     bool as_json = a->text[OPTION_JSON];
+    out.colour_passes = a->text[OPTION_SHOW_DRAFT];
     weft_request *request = weft_submit(model, prompt, count, &options, err);
     bool ok = request && follow(request, !as_json, since, &out, err);
-    if (request && !as_json && !ends_line(text)) print_model_text(stdout, "\n", 1, false);
+    if (request && !as_json && !ends_line(text)) print_model_text(stdout, "\n", 1, NULL);
     ok = ok && report(&out, as_json, err);
     weft_request_free(request);
     bytes_free(&out.reasoning);

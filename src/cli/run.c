@@ -37,8 +37,9 @@ static bool answer(weft_model *model, const arguments *a, const bytes *prompt, d
     weft_model_describe(model, &info);
     if (!info.has_chat_template && !a->text[OPTION_RAW])
         return FAIL(err, WEFT_ERR_UNSUPPORTED, "%s has no chat template; use --raw to continue a text", a->operands[0]);
-    remark("%s | %s, %s | %s, %d thread%s | context %d", a->operands[0], info.quant,
-           human_bytes(info.weight_bytes).text, info.device, info.threads, info.threads == 1 ? "" : "s", info.context);
+    remark("%s | %s, %s | %s, %d thread%s | context %d | draft %s", a->operands[0], info.quant,
+           human_bytes(info.weight_bytes).text, info.device, info.threads, info.threads == 1 ? "" : "s", info.context,
+           info.draft);
     const char *system = a->text[OPTION_SYSTEM];
     bytes reply = {0};
     weft_chat *chat = weft_chat_new(err);

@@ -66,9 +66,11 @@ bool finish_output(weft_error *err) {
     return !ferror(stdout) || file_fail(err, "write", "standard output");
 }
 
-void print_model_text(FILE *to, const char *text, size_t length, bool dimmed) {
-    bool terminal = isatty(fileno(to)), dim = dimmed && length && can_dim();
-    if (dim) fputs("\033[2m", to);
+const char *dim_style(void) { return can_dim() ? "2" : NULL; }
+
+void print_model_text(FILE *to, const char *text, size_t length, const char *style) {
+    bool terminal = isatty(fileno(to));
+    if (style && length) fprintf(to, "\033[%sm", style);
     for (size_t i = 0; i < length; i++) {
         uint8_t byte = (uint8_t)text[i];
         bool two_bytes = byte == 0xC2 && (uint8_t)text[i + 1] < 0xA0;
@@ -76,7 +78,7 @@ void print_model_text(FILE *to, const char *text, size_t length, bool dimmed) {
         if (!terminal || !control) putc(byte, to);
         else if (byte != '\r') fputs("\xEF\xBF\xBD", to), i += two_bytes;
     }
-    if (dim) fputs("\033[0m", to);
+    if (style && length) fputs("\033[0m", to);
     flush_output();
 }
 

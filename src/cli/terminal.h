@@ -13,8 +13,11 @@ void clear_progress(void);
 /* One line of figures or advice, dimmed on a terminal. */
 void remark(const char *format, ...) __attribute__((format(printf, 1, 2)));
 
-/* Prints a model's text, which is valid UTF-8, and flushes. A terminal gets no control characters to obey. */
-void print_model_text(FILE *to, const char *text, size_t length, bool dimmed);
+/* Prints a model's text, which is valid UTF-8, and flushes. A terminal gets no control characters to obey.
+ * `style` is the number of a terminal attribute, or NULL. */
+void print_model_text(FILE *to, const char *text, size_t length, const char *style);
+/* NULL where standard error takes no styles. */
+const char *dim_style(void);
 
 /* Flushes standard output, and fails if any of it was lost. */
 bool finish_output(weft_error *err);

@@ -87,8 +87,7 @@ static void settle_guesses(drafter *d, draft_state *s, const int32_t *tokens, in
     model_commit(d->model, q, last);
 }
 
-void drafter_catch_up(drafter *d, draft_state *s, const int32_t *tokens, int length) {
-    if (s->lost) return;
+static void follow_to(drafter *d, draft_state *s, const int32_t *tokens, int length) {
     settle_guesses(d, s, tokens, length);
     for (int n; !s->lost && (n = MIN(length - s->sequence.length, MAX_WAITING)) > 0;) {
         if ((d->taps.count && n > s->n_waiting) || !d->kind->follow(d, s, tokens + s->sequence.length, n)) {
@@ -104,11 +103,22 @@ void drafter_catch_up(drafter *d, draft_state *s, const int32_t *tokens, int len
     }
 }
 
+/* A round begins from the last tapped row. */
+void drafter_catch_up(drafter *d, draft_state *s, const int32_t *tokens, int length) {
+    if (!s->lost) follow_to(d, s, tokens, length - (d->taps.count > 0));
+}
+
+void drafter_settle(drafter *d, draft_state *s, const int32_t *tokens, int length) {
+    if (s->lost) return;
+    if (d->taps.count) follow_to(d, s, tokens, s->sequence.length + s->n_waiting);
+    else settle_guesses(d, s, tokens, length);
+}
+
 void drafter_accept(drafter *d, draft_state *s, const int32_t *tokens, int length, const int32_t *rows, int n_rows) {
     if (s->lost) return;
     shortlist_admit(&d->shortlist, tokens + length - n_rows, n_rows);
     if (!d->taps.count) return;
-    if (s->n_waiting + n_rows > MAX_WAITING) drafter_catch_up(d, s, tokens, length - n_rows);
+    if (s->n_waiting + n_rows > MAX_WAITING) follow_to(d, s, tokens, length - n_rows);
     if (s->slot == NO_SLOT && d->waiting.n_free) s->slot = page_take(&d->waiting);
     if (s->lost || s->slot == NO_SLOT || s->sequence.length + s->n_waiting + n_rows != length) {
         lose(d, s);
@@ -127,7 +137,7 @@ bool drafter_begin(drafter *d, draft_state *s, const int32_t *tokens, int length
     enum { MOST_BEHIND = 32 };
     if (s->lost) return false;
     settle_guesses(d, s, tokens, length);
-    if (length - s->sequence.length > MOST_BEHIND) drafter_catch_up(d, s, tokens, length - 1);
+    if (length - s->sequence.length > MOST_BEHIND) drafter_catch_up(d, s, tokens, length);
     int behind = length - s->sequence.length;
     if (s->lost || behind < 0 || (d->taps.count && (!behind || behind != s->n_waiting))) return false;
     d->questions[0] = (question){tokens[length], -1, 0};

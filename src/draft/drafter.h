@@ -69,14 +69,16 @@ void drafter_free(drafter *d);
 /* Fails, naming both shapes, unless they agree. `what` is the drafter's kind for a person. */
 bool drafter_check_fit(const drafter *d, const char *what, int hidden, int n_layers, int vocabulary, weft_error *err);
 
-/* These three accept NULL for no drafter. */
+/* These accept NULL for no drafter. `length` is the target's, and tokens[length] must be known but in drafter_accept.
+ */
 draft_state draft_state_new(drafter *d);
 void draft_state_clear(drafter *d, draft_state *s);
-/* The target, now `length` long, has just committed these rows of its last pass, which had d->taps. */
+/* The target has just committed these rows of its last pass, which had d->taps. */
 void drafter_accept(drafter *d, draft_state *s, const int32_t *tokens, int length, const int32_t *rows, int n_rows);
-
-/* Takes in tokens[0..length), after which one more must follow. Afterwards the sequence can be forked. */
+/* Does now what the next round would have to. */
 void drafter_catch_up(drafter *d, draft_state *s, const int32_t *tokens, int length);
+/* Leaves all that it knows in the sequence, which can then be forked. */
+void drafter_settle(drafter *d, draft_state *s, const int32_t *tokens, int length);
 
 /* Begins a round whose root is tokens[length]. False if the drafter has nothing to say. */
 bool drafter_begin(drafter *d, draft_state *s, const int32_t *tokens, int length, int depth_limit, answer *out);

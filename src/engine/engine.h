@@ -2,8 +2,7 @@
  * It has no thread of its own. Whoever polls while no pass is running computes the next one for everybody. */
 #pragma once
 
-#include "model/model.h"
-#include "state/sampler.h"
+#include "draft/planner.h"
 
 enum { PREFILL_ROWS = 128 }; /* enough to hide reading the weights, few enough to keep others' replies flowing */
 
@@ -23,8 +22,9 @@ typedef struct {
     constraint *constraint; /* borrowed until the job is freed; may be NULL */
 } job_options;
 
-/* Only ids below `n_tokens` are ever chosen. The model and `end_tokens` are borrowed. */
-engine *engine_new(model *m, int n_tokens, const token_list *end_tokens, weft_error *err);
+/* Only ids below `n_tokens` are ever chosen. The model and `end_tokens` are borrowed. `guesses` may be NULL. */
+engine *engine_new(model *m, int n_tokens, const token_list *end_tokens, const planner_options *guesses,
+                   weft_error *err);
 /* Free its jobs first. */
 void engine_free(engine *e);
 

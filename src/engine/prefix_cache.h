@@ -11,15 +11,17 @@ typedef enum { LATEST, SNAPSHOT, N_CACHE_ENTRIES } cache_entry;
 typedef struct {
     token_list tokens[N_CACHE_ENTRIES];
     sequence sequences[N_CACHE_ENTRIES];
+    sequence drafts[N_CACHE_ENTRIES]; /* the drafter's, which may be shorter */
 } prefix_cache;
 
-prefix_cache prefix_cache_new(sequence_pools *pools);
+prefix_cache prefix_cache_new(sequence_pools *pools, sequence_pools *draft_pools);
 
-/* Keeps a fork of the sequence, whose committed tokens are the first of `tokens`. */
-void prefix_cache_keep(prefix_cache *cache, cache_entry entry, const sequence *s, const int32_t *tokens);
+/* Keeps forks of the sequences, whose committed tokens are the first of `tokens`. */
+void prefix_cache_keep(prefix_cache *cache, cache_entry entry, const sequence *s, const sequence *draft,
+                       const int32_t *tokens);
 
-/* Gives the empty sequence `s` the longest known start of tokens[0..count), and lets go of what that makes useless. */
-void prefix_cache_take(prefix_cache *cache, sequence *s, const int32_t *tokens, int count);
+/* Gives the empty sequences the longest known start of tokens[0..count), and lets go of what that makes useless. */
+void prefix_cache_take(prefix_cache *cache, sequence *s, sequence *draft, const int32_t *tokens, int count);
 
 /* Drops one entry. Returns false if there was none. */
 bool prefix_cache_evict(prefix_cache *cache);

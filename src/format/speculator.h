@@ -6,6 +6,9 @@
 /* Whether the config is DFlash's, or that of one of its lookalikes. */
 bool is_dflash_config(const json *config);
 bool is_weaver_config(const json *config);
+static inline bool is_speculator_config(const json *config) {
+    return is_dflash_config(config) || is_weaver_config(config);
+}
 
 typedef enum { PART_DRAFTER, PART_WEAVER } speculator_part;
 

@@ -1,5 +1,7 @@
 #include "model/family.h"
 
+#include "format/speculator.h"
+
 #include <string.h>
 
 static const family *const families[] = {&llama_family, &qwen3_family, &qwen35_family};
@@ -41,6 +43,9 @@ static bool check_quantization(const json *quantization, const char *name, weft_
 bool family_read(const checkpoint *source, const family **found, model_shape *shape, weft_error *err) {
     const json *config = source->config;
     const char *name = source->name;
+    if (is_speculator_config(config))
+        return FAIL(err, WEFT_ERR_ARGUMENT,
+                    "%s is a drafter; name the model that it was made for, and give this to --draft", name);
     if (!find_family(config, found, err)) return FAIL_IN(err, "%s", name);
     if (!check_quantization(json_get(config, "quantization_config"), name, err)) return false;
     config_reader reader = {.object = text_config(config), .err = err, .gguf = source->gguf};

@@ -6,6 +6,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+enum { FEWEST_STATES = 3 /* a conversation, its snapshot and a copy under way */, MOST_STATES = 34 };
 static const uint64_t WORKING_BYTES = 100e6; /* for a pass's activations, the tokenizer and the program */
 
 static bool read_quant(loader *l, const model_options *options) {
@@ -60,7 +61,7 @@ static int pages_for(int context) { return CEIL_DIV(context + MAX_GUESSES, PAGE_
 
 /* Sets the context, and how many sequences can have fixed-size state. */
 static bool divide_memory(const loader *l, const model_options *options, int *n_states) {
-    enum { FEWEST_STATES = 3 /* a conversation, its snapshot and a copy under way */, MOST_STATES = 34 };
+
     model *m = l->model;
     *n_states = options->sequences ? options->sequences : FEWEST_STATES;
     m->context = options->context ? MIN(options->context, m->shape.max_context) : m->shape.max_context;
@@ -84,6 +85,10 @@ static bool divide_memory(const loader *l, const model_options *options, int *n_
     uint64_t spare = available - fixed - (uint64_t)m->context / PAGE_TOKENS * l->page_bytes;
     if (!options->sequences) *n_states += (int)MIN(spare / MAX(l->state_bytes, 1), MOST_STATES - FEWEST_STATES);
     return true;
+}
+
+uint64_t model_fixed_bytes(const model *m) {
+    return m->weight_bytes + WORKING_BYTES + FEWEST_STATES * m->pools.states.page_bytes;
 }
 
 static buffer *allocate_rows(loader *l, uint64_t row_bytes) { return load_allocate(l, MAX_PASS_ROWS * row_bytes); }

@@ -110,6 +110,9 @@ bool model_read_top(model *m, candidate (*out)[TOP_CANDIDATES], int n_rows, int 
  * only until the next pass, unless that pass and the one before hold this sequence alone. */
 void model_commit(model *m, sequence *s, int guess);
 
+/* The memory that it needs before any context. */
+uint64_t model_fixed_bytes(const model *m);
+
 /* The attention cache of this many tokens. */
 static inline uint64_t model_cache_bytes(const model *m, int tokens) {
     return m->pools.pages.page_bytes / PAGE_TOKENS * (uint64_t)tokens;

@@ -107,7 +107,7 @@ static bool encode_conversation(const chat_format *format, const tokenizer *t, c
 }
 
 bool calibration_from_text(calibration *c, const checkpoint *source, weft_error *err) {
-    if (!is_file(path_format("%s/tokenizer.json", source->name).text)) return true;
+    if (!source->gguf && !is_file(path_format("%s/tokenizer.json", source->name).text)) return true;
     tokenizer *t = tokenizer_load(source, err);
     chat_format *format = t ? chat_format_load(source, err) : NULL;
     bool ok = format;

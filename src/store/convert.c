@@ -2,20 +2,25 @@
 
 #include "base/system.h"
 #include "base/threads.h"
+#include "draft/drafter.h"
 #include "format/safetensors.h"
+#include "format/speculator.h"
 #include "model/loader.h"
 #include "quant/rounding.h"
 #include "store/calibration.h"
 
 #include <math.h>
 #include <stdatomic.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
 typedef struct {
     const convert_options *options;
     weight_type type;
-    model *model;
+    model *model;     /* the one that the calibration tokens go through */
+    drafter *drafter; /* its MTP head, or the drafter to convert; may be NULL */
+    model *parts[2];  /* what is written; the second may be NULL */
     thread_pool *pool;
     calibration calibration;
     buffer *residual; /* of every calibration token, after the layers so far */
@@ -34,6 +39,17 @@ double convert_expected_seconds(uint64_t parameters, const convert_options *opti
     return (double)parameters / parameters_per_core_second / (options->threads ? options->threads : system_cores());
 }
 
+checkpoint *convert_open(const char *source, const convert_options *options, weft_error *err) {
+    return options->target ? speculator_open(source, options->dflash ? PART_WEAVER : PART_DRAFTER, err)
+                           : checkpoint_open(source, err);
+}
+
+short_text convert_form(const convert_options *options) {
+    short_text form;
+    snprintf(form.text, sizeof form.text, "%s%s", options->quant, options->dflash ? "-weaver" : "");
+    return form;
+}
+
 /* ---- Watching the inputs ---- */
 
 static bool prepare_calibration(converter *c) {
@@ -44,11 +60,12 @@ static bool prepare_calibration(converter *c) {
                          "no tokenizer: calibrating on random tokens, which costs quality"))
         return false;
     uint64_t seed = 0, tokens = 0;
+    int length = MIN(m->context, CALIBRATION_PIECE_TOKENS);
     for (token_list *piece = c->calibration.pieces; piece < c->calibration.pieces + CALIBRATION_PIECES; piece++) {
-        for (int i = piece->count ? m->context : 0; i < m->context; i++)
+        for (int i = piece->count ? length : 0; i < length; i++)
             token_list_append(piece, &(int32_t){(int32_t)(random_next(&seed) % (uint64_t)m->shape.vocabulary)}, 1);
         if (piece->failed) return FAIL_MEMORY(c->err);
-        tokens += piece->count = MIN(piece->count, (size_t)m->context);
+        tokens += piece->count = MIN(piece->count, (size_t)length);
     }
     c->residual = m->backend->allocate(m->backend, tokens * (uint64_t)m->shape.hidden * sizeof(float));
     return c->residual || FAIL_MEMORY(c->err);
@@ -76,6 +93,39 @@ static bool watch_layer(converter *c, int layer) {
         }
         sequence_clear(&s);
         ok = ok && progress_step(c->options->progress, "converting", c->done, c->total, c->err);
+    }
+    return ok;
+}
+
+/* Lets the drafter make a round of guesses every few tokens. The MTP head's taps come from the residual at hand;
+ * another drafter's cost passes of the whole target, so it sees less. */
+static bool watch_drafter(converter *c) {
+    enum { STEP = 32, MTP_DEPTH = 3, MOST_TARGET_TOKENS = 160 };
+    model *m = c->model;
+    drafter *d = c->drafter;
+    bool own = d->kind == &mtp_drafter, ok = true;
+    uint64_t row_bytes = sizeof(float) * (uint64_t)m->shape.hidden, first = 0;
+    int32_t rows[STEP];
+    for (int i = 0; i < STEP; i++) rows[i] = i;
+    for (int i = 0; ok && i < CALIBRATION_PIECES; first += c->calibration.pieces[i++].count) {
+        const token_list *piece = &c->calibration.pieces[i];
+        sequence s = sequence_new(&m->pools);
+        draft_state state = draft_state_new(d);
+        int end = MIN((int)piece->count - 1, own ? CALIBRATION_PIECE_TOKENS : MOST_TARGET_TOKENS);
+        for (int at = 0, n; ok && (n = MIN(STEP, end - at)) > 0; at += n) {
+            token_tree chain = {.sequence = &s, .tokens = piece->ids + at, .n_sure = n};
+            if (own)
+                model_tap(m, &d->taps, m->shape.n_layers, buffer_at(c->residual, (first + (uint64_t)at) * row_bytes),
+                          n);
+            else ok = model_forward(m, &(pass){.trees = &chain, .n_trees = 1, .taps = &d->taps}, c->err);
+            drafter_accept(d, &state, piece->ids, at + n, rows, n);
+            ok = ok &&
+                 (drafter_rehearse(d, &state, piece->ids, at + n, own ? MTP_DEPTH : MAX_GUESSES) ||
+                  FAIL_MEMORY(c->err)) &&
+                 progress_step(c->options->progress, "watching the drafter", (uint64_t)i, CALIBRATION_PIECES, c->err);
+        }
+        sequence_clear(&s);
+        draft_state_clear(d, &state);
     }
     return ok;
 }
@@ -174,7 +224,7 @@ static void round_panel(const void *argument, int panel, int thread) {
 
 static bool fail_not_finite(converter *c, const char *name) {
     return FAIL(c->err, WEFT_ERR_FORMAT, "%s: NaN or infinite values at %s; the weights are damaged",
-                c->model->source->name, name);
+                c->parts[0]->source->name, name);
 }
 
 static bool write_rounded(converter *c, const stored_matrix *from, const float *channel_scales) {
@@ -224,23 +274,42 @@ static bool write_matrix(converter *c, const stored_matrix *from) {
     return ok;
 }
 
-static bool write_tensors(converter *c) {
-    const model *m = c->model;
-    const stored_matrix *next = (const stored_matrix *)m->matrices.data,
-                        *end = next + m->matrices.length / sizeof *next;
+static size_t count_matrices(const model *m) { return m->matrices.length / sizeof(stored_matrix); }
+static size_t count_kept(const model *m) { return m->kept.length / sizeof(tensor *); }
+
+static bool write_matrices(converter *c, const model *m) {
+    const stored_matrix *next = (const stored_matrix *)m->matrices.data, *end = next + count_matrices(m);
+    if (m != c->model && !watch_drafter(c)) return false;
     for (int layer = -1; layer <= m->shape.n_layers; layer++) {
         const stored_matrix *done = next;
-        if (layer >= 0 && !watch_layer(c, layer)) return false;
+        if (m == c->model && layer >= 0 && !watch_layer(c, layer)) return false;
         while (next < end && next->layer == layer)
             if (!write_matrix(c, next++)) return false;
         for (; done < next; done++)
             system_forget_mapped(done->data,
                                  weight_matrix_bytes(done->matrix->type, done->matrix->rows, done->matrix->cols));
     }
+    return true;
+}
+
+static bool write_tensors(converter *c) {
+    for (int part = 0; part < 2 && c->parts[part]; part++)
+        if (!write_matrices(c, c->parts[part])) return false;
     /* Last, because their sizes would spoil the matrices' alignment. */
-    for (size_t i = 0; i < m->kept.length / sizeof(tensor *); i++)
-        if (!safetensors_append(&c->writer, ((const tensor **)m->kept.data)[i], c->err)) return false;
+    for (int part = 0; part < 2 && c->parts[part]; part++)
+        for (size_t i = 0; i < count_kept(c->parts[part]); i++)
+            if (!safetensors_append(&c->writer, ((const tensor **)c->parts[part]->kept.data)[i], c->err)) return false;
     return safetensors_finish(&c->writer, c->err);
+}
+
+/* A drafter's config may have been translated from another layout. */
+static bool write_config(const json *config, const char *out, weft_error *err) {
+    bytes text = {0};
+    json_write(&text, config);
+    bool ok = text.failed ? FAIL_MEMORY(err)
+                          : file_write(path_format("%s/config.json", out).text, text.data, text.length, err);
+    bytes_free(&text);
+    return ok;
 }
 
 static bool copy_small_files(const char *source, const char *out, weft_error *err) {
@@ -269,20 +338,25 @@ static bool copy_small_files(const char *source, const char *out, weft_error *er
 }
 
 static bool write_model(converter *c, const char *out) {
-    const model *m = c->model;
+    const model *m = c->parts[0];
     if (m->random || strcmp(m->quant, "none") != 0)
         return FAIL(c->err, WEFT_ERR_ARGUMENT, "%s has no unrounded weights to convert; name the original model",
                     m->source->name);
-    for (size_t i = 0; i < m->matrices.length / sizeof(stored_matrix); i++) {
-        const matrix *each = ((const stored_matrix *)m->matrices.data)[i].matrix;
-        c->total += (uint64_t)each->rows * (uint64_t)each->cols;
+    size_t max_tensors = 1;
+    for (int part = 0; part < 2 && c->parts[part]; part++) {
+        max_tensors += 2 * count_matrices(c->parts[part]) + count_kept(c->parts[part]);
+        for (size_t i = 0; i < count_matrices(c->parts[part]); i++) {
+            const matrix *each = ((const stored_matrix *)c->parts[part]->matrices.data)[i].matrix;
+            c->total += (uint64_t)each->rows * (uint64_t)each->cols;
+        }
     }
     if (!folder_check_space(out, convert_expected_bytes(c->total, c->options), c->err) ||
-        !copy_small_files(m->source->name, out, c->err) || !prepare_calibration(c))
+        !(m == c->model ? copy_small_files(m->source->name, out, c->err)
+                        : write_config(m->source->config, out, c->err)) ||
+        !prepare_calibration(c))
         return false;
     path metadata =
         path_format("{\"%s\":\"%s\",\"%s\":\"%s\"}", FORMAT_KEY, FORMAT_VERSION, QUANT_KEY, c->options->quant);
-    size_t max_tensors = 2 * m->matrices.length / sizeof(stored_matrix) + m->kept.length / sizeof(tensor *) + 1;
     bool ok = safetensors_create(&c->writer, path_format("%s/model.safetensors", out).text, metadata.text, max_tensors,
                                  c->err) &&
               write_tensors(c);
@@ -290,18 +364,37 @@ static bool write_model(converter *c, const char *out) {
     return ok;
 }
 
+static const model_options watched = {
+    .random_quant = "none", .context = CALIBRATION_PIECE_TOKENS, .layer_by_layer = true, .observe = true};
+
+static bool load_drafter(converter *c, const checkpoint *files) {
+    const checkpoint *dflash = c->options->dflash;
+    c->model = c->options->target;
+    c->drafter =
+        drafter_load(c->model, &(drafter_files){dflash ? dflash : files, dflash ? files : NULL}, &watched, c->err);
+    return c->drafter && (c->parts[0] = dflash ? c->drafter->adapter : c->drafter->model);
+}
+
+static bool load_model(converter *c, const checkpoint *files, backend *device) {
+    weft_error why;
+    if (!(c->model = c->parts[0] = model_load(files, device, &watched, c->err))) return false;
+    if (!has_mtp_head(files)) return true;
+    c->drafter = drafter_load(c->model, &(drafter_files){files, NULL}, &watched, &why);
+    if (c->drafter) c->parts[1] = c->drafter->model;
+    return c->drafter || progress_notice(c->options->progress, c->err, "leaving out the MTP head: %s", why.message);
+}
+
 bool convert_model(const char *source, const char *out, const convert_options *options, weft_error *err) {
     converter c = {.options = options, .type = strcmp(options->quant, "q4") == 0 ? WEIGHT_Q4 : WEIGHT_Q8, .err = err};
-    model_options how = {
-        .random_quant = "none", .context = CALIBRATION_PIECE_TOKENS, .layer_by_layer = true, .observe = true};
-    checkpoint *files = checkpoint_open(source, err);
-    backend *device = files ? backend_open(options->device, options->threads, err) : NULL;
-    c.pool = device ? thread_pool_new(options->threads, err) : NULL;
-    c.model = c.pool ? model_load(files, device, &how, err) : NULL;
-    bool ok = c.model && write_model(&c, out);
+    checkpoint *files = convert_open(source, options, err);
+    bool speculator = files && options->target && is_speculator_config(files->config);
+    backend *device = files && !speculator ? backend_open(options->device, options->threads, err) : NULL;
+    bool ok = (speculator ? load_drafter(&c, files) : device && load_model(&c, files, device)) &&
+              (c.pool = thread_pool_new(options->threads, err)) && write_model(&c, out);
     for (int i = 0; i < CALIBRATION_PIECES; i++) token_list_free(&c.calibration.pieces[i]);
     if (device) device->destroy(device);
-    model_free(c.model);
+    drafter_free(c.drafter);
+    if (!speculator) model_free(c.model);
     thread_pool_free(c.pool);
     checkpoint_close(files);
     return ok;

@@ -2,14 +2,22 @@
 #pragma once
 
 #include "base/progress.h"
-#include "model/shape.h"
+#include "model/model.h"
 
 typedef struct {
     const char *quant; /* "q4" or "q8" */
     const char *device;
     int threads;
     progress progress;
+    model *target;            /* of a drafter, which is watched at work for it */
+    const checkpoint *dflash; /* of a Weaver, likewise */
 } convert_options;
+
+/* Opens the files as what the options say they are: a model, a drafter or a Weaver. */
+checkpoint *convert_open(const char *source, const convert_options *options, weft_error *err);
+
+/* Names the result among those of one source. */
+short_text convert_form(const convert_options *options);
 
 /* Fills the empty folder `out` with a complete model. The caller makes it appear, or clears it away. */
 bool convert_model(const char *source, const char *out, const convert_options *options, weft_error *err);

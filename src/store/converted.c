@@ -69,8 +69,15 @@ static bool has_ending(const char *name, const char *ending) {
     return dot && !strcmp(dot, ending);
 }
 
+static uint64_t hash_file_facts(const struct stat *file) {
+    int64_t facts[] = {file->st_size, file->st_mtim.tv_sec, file->st_mtim.tv_nsec};
+    return hash_bytes(facts, sizeof facts);
+}
+
 origin origin_of_folder(const char *folder) {
     origin from = {.name = absolute_path(folder)};
+    struct stat file;
+    if (stat(folder, &file) == 0 && S_ISREG(file.st_mode)) from.mark = mark_of(hash_file_facts(&file));
     DIR *list = opendir(folder);
     if (!list) return from;
     uint64_t hash = 0;
@@ -81,10 +88,8 @@ origin origin_of_folder(const char *folder) {
         bool counts =
             weights || has_ending(name, ".jinja") ||
             (has_ending(name, ".json") && (strstr(name, "config") || strstr(name, "token") || strstr(name, "templ")));
-        struct stat file;
         if (!counts || fstatat(dirfd(list), name, &file, 0) != 0) continue;
-        int64_t facts[] = {file.st_size, file.st_mtim.tv_sec, file.st_mtim.tv_nsec};
-        hash += mix64(hash_bytes(name, strlen(name)) ^ hash_bytes(facts, sizeof facts));
+        hash += mix64(hash_bytes(name, strlen(name)) ^ hash_file_facts(&file));
         has_weights |= weights;
     }
     closedir(list);
@@ -149,7 +154,7 @@ bool converted_make(const origin *from, const char *source, const convert_option
     int lock;
     if (!lock_model(&lock, from, options->progress, err)) return false;
     path parent = model_folder(from);
-    bool ok = converted_find(from, options->quant, folder) ||
+    bool ok = converted_find(from, convert_form(options).text, folder) ||
               publish(from, source, path_format("%s/.partial", parent.text).text, folder->text, options, err);
     if (!ok) rmdir(parent.text); /* if it is empty */
     lock_release(lock);

@@ -1,5 +1,6 @@
 /* Downloads as the commands want them: nothing that weft cannot run, and no more than is needed. */
 #include "format/gguf.h"
+#include "format/speculator.h"
 #include "model/family.h"
 #include "store/hub.h"
 #include "store/store.h"
@@ -26,7 +27,8 @@ static bool check_gguf(checkpoint *headers, weft_error *err) {
 static bool check_runs(checkpoint *preview, weft_error *err) {
     const family *known;
     model_shape shape;
-    return !preview || ((!preview->gguf || check_gguf(preview, err)) && family_read(preview, &known, &shape, err));
+    return !preview || is_speculator_config(preview->config) ||
+           ((!preview->gguf || check_gguf(preview, err)) && family_read(preview, &known, &shape, err));
 }
 
 bool download_model(const char *name, const convert_options *options, path *files, weft_error *err) {

@@ -1,24 +1,21 @@
 #include "store/store.h"
 
 #include "format/gguf.h"
+#include "format/speculator.h"
 #include "model/family.h"
 #include "store/hub.h"
 
 #include <string.h>
 
-static bool is_one_of(const char *word, const char *const *choices) {
-    for (; *choices; choices++)
-        if (!strcmp(word, *choices)) return true;
-    return false;
-}
-
 bool store_options(const weft_load_options *options, convert_options *out, weft_error *err) {
-    *out = (convert_options){options->quant ? options->quant : "q4", options->device, options->threads,
-                             (progress){options->progress, options->progress_user}};
-    if (!is_one_of(out->quant, (const char *[]){"q4", "q8", "none", NULL}))
+    *out = (convert_options){.quant = options->quant ? options->quant : "q4",
+                             .device = options->device,
+                             .threads = options->threads,
+                             .progress = {options->progress, options->progress_user}};
+    if (strcmp(out->quant, "q4") != 0 && strcmp(out->quant, "q8") != 0 && strcmp(out->quant, "none") != 0)
         return FAIL(err, WEFT_ERR_ARGUMENT, "unknown quantisation '%s'; use q4, q8 or none", out->quant);
-    if (options->draft && !is_one_of(options->draft, (const char *[]){"auto", "none", NULL}))
-        return FAIL(err, WEFT_ERR_ARGUMENT, "unknown source of guesses '%s'; use auto or none", options->draft);
+    if (options->tree < 0 || options->tree > MAX_PASS_ROWS)
+        return FAIL(err, WEFT_ERR_ARGUMENT, "a tree has 1 to %d nodes, not %d", MAX_PASS_ROWS, options->tree);
     return true;
 }
 
@@ -50,14 +47,18 @@ static bool fail_unknown(const char *name, weft_error *err) {
                 "no model at '%s'; give a folder, a .gguf file, or a Hugging Face name as owner/name", name);
 }
 
-/* Counts the parameters that wait to be converted: none if the files are converted already. */
-static bool count_unconverted(const char *source, uint64_t *parameters, weft_error *err) {
-    checkpoint *files = checkpoint_open(source, err);
+/* Counts the parameters that wait to be converted: none if the files are converted already, or are a drafter whose
+ * target is not at hand. */
+static bool count_unconverted(const char *source, const convert_options *options, uint64_t *parameters,
+                              weft_error *err) {
+    checkpoint *files = convert_open(source, options, err);
     const family *known;
     model_shape shape;
-    bool ok = files && family_read(files, &known, &shape, err);
+    bool speculator = files && is_speculator_config(files->config);
+    bool ok = files && (speculator || family_read(files, &known, &shape, err));
+    bool waits = ok && !files->gguf && !json_get(files->metadata, FORMAT_KEY) && (!speculator || options->target);
     *parameters = 0;
-    for (size_t i = 0; ok && !files->gguf && !json_get(files->metadata, FORMAT_KEY) && i < files->n_tensors; i++)
+    for (size_t i = 0; waits && i < files->n_tensors; i++)
         *parameters += files->tensors[i].size / (strcmp(files->tensors[i].type, "F32") == 0 ? 4 : 2);
     checkpoint_close(files);
     return ok;
@@ -66,7 +67,7 @@ static bool count_unconverted(const char *source, uint64_t *parameters, weft_err
 bool store_fetch(const char *name, const convert_options *options, path *files, weft_error *err) {
     path source;
     origin from = find_source(name, &source);
-    if (!keeps_source(options) && converted_find(&from, options->quant, files)) return true;
+    if (!keeps_source(options) && converted_find(&from, convert_form(options).text, files)) return true;
     bool fresh = !source.text[0];
     if (fresh) {
         if (!is_hub_name(name)) return fail_unknown(name, err);
@@ -75,7 +76,7 @@ bool store_fetch(const char *name, const convert_options *options, path *files, 
     }
     *files = source;
     uint64_t parameters = 0;
-    if (!keeps_source(options) && !count_unconverted(source.text, &parameters, err)) return false;
+    if (!keeps_source(options) && !count_unconverted(source.text, options, &parameters, err)) return false;
     if (!parameters) return true;
     return (fresh ||
             progress_notice(options->progress, err, "converting %s to %s in about %s; this happens once", name,
@@ -115,13 +116,16 @@ bool store_open(opened_model *out, const char *name, const weft_load_options *op
     if (!out->files) return false;
     if (!out->files->n_tensors && !allow_random)
         return FAIL(err, WEFT_ERR_ARGUMENT, "%s is a config without weights; name the model's folder", name);
+    uint64_t memory = out->backend->available_memory(out->backend);
     out->model = model_load(out->files, out->backend,
                             &(model_options){.random_quant = how.quant, .context = options->context}, err);
-    return out->model;
+    return out->model && store_open_drafter(out, name, options, memory, err);
 }
 
 void store_close(opened_model *opened) {
     if (opened->backend) opened->backend->destroy(opened->backend);
+    drafter_free(opened->guesses.drafter);
+    for (size_t i = 0; i < COUNT_OF(opened->draft_files); i++) checkpoint_close(opened->draft_files[i]);
     model_free(opened->model);
     checkpoint_close(opened->files);
     *opened = (opened_model){0};

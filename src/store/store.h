@@ -1,7 +1,7 @@
 /* From a model's name to a model that runs: finding, downloading and converting it as needed. */
 #pragma once
 
-#include "model/model.h"
+#include "draft/planner.h"
 #include "store/converted.h"
 
 /* Checks the choices in `options` and fills in the defaults. */
@@ -29,9 +29,25 @@ typedef struct {
     checkpoint *files;
     backend *backend;
     model *model;
+
+    path draft; /* as weft_model_info has it */
+    checkpoint *draft_files[2];
+    planner_options guesses; /* owns its drafter */
 } opened_model;
+
+/* NULL if nothing is to be guessed. */
+static inline const planner_options *opened_guesses(const opened_model *o) {
+    return o->guesses.lookup || o->guesses.drafter ? &o->guesses : NULL;
+}
 
 /* With `allow_random`, a config file on its own gives random weights. Call store_close whatever the result. */
 bool store_open(opened_model *out, const char *name, const weft_load_options *options, bool allow_random,
                 weft_error *err);
 void store_close(opened_model *opened);
+
+/* Its last step. `memory` is what was available before the model was loaded. */
+bool store_open_drafter(opened_model *opened, const char *name, const weft_load_options *options, uint64_t memory,
+                        weft_error *err);
+
+/* Fetches what `draft` names; for "auto" or NULL, the model's published drafter if it has one. */
+bool store_fetch_drafter(const char *name, const char *draft, const convert_options *options, weft_error *err);

@@ -39,7 +39,7 @@ static void assert_same_reply(const token_list *a, const token_list *b) {
 }
 
 static token_list reply_alone(model *m, client c) {
-    c.engine = engine_new(m, VOCABULARY, &no_end_tokens, NULL);
+    c.engine = engine_new(m, VOCABULARY, &no_end_tokens, NULL, NULL);
     c.reply = (token_list){0};
     generate(&c);
     engine_free(c.engine);
@@ -52,7 +52,7 @@ static void a_crowd_changes_no_reply(void **state) {
     for (size_t config = 0; config < COUNT_OF(configs); config++) {
         random_model r;
         model *m = random_model_open(&r, configs[config], "q4", backend_open("cpu", 3, NULL), CONTEXT, 3);
-        engine *e = engine_new(m, VOCABULARY, &no_end_tokens, NULL);
+        engine *e = engine_new(m, VOCABULARY, &no_end_tokens, NULL, NULL);
         client clients[CLIENTS];
         pthread_t threads[CLIENTS];
         for (int i = 0; i < CLIENTS; i++) clients[i] = make_client(e, (uint64_t)i, 1 + 50 * (size_t)i, 390 - 55 * i);
@@ -76,7 +76,7 @@ static void the_next_turn_pays_only_for_what_is_new(void **state) {
     for (size_t config = 0; config < COUNT_OF(configs); config++) {
         random_model r;
         model *m = random_model_open(&r, configs[config], "q4", backend_open("cpu", 2, NULL), CONTEXT, 3);
-        client c = make_client(engine_new(m, VOCABULARY, &no_end_tokens, NULL), 7, 200, 20);
+        client c = make_client(engine_new(m, VOCABULARY, &no_end_tokens, NULL, NULL), 7, 200, 20);
         c.count = 100;
         generate(&c);
         assert_int_equal(c.last.prompt_cached, 0);
@@ -107,7 +107,7 @@ static void a_reply_ends_exactly(void **state) {
     random_model r;
     model *m = random_model_open(&r, configs[0], "q4", backend_open("cpu", 1, NULL), CONTEXT, 3);
     token_list ends = {0};
-    client c = make_client(engine_new(m, 100, &ends, NULL), 3, CONTEXT - 30, 0);
+    client c = make_client(engine_new(m, 100, &ends, NULL, NULL), 3, CONTEXT - 30, 0);
     generate(&c);
     assert_int_equal(c.last.finish, WEFT_FINISH_CONTEXT);
     assert_int_equal(c.reply.count, 30);

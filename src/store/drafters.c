@@ -1,0 +1,142 @@
+/* From the `draft` option to a drafter that runs. */
+#include "format/speculator.h"
+#include "store/hub.h"
+#include "store/store.h"
+
+#include <string.h>
+#include <strings.h>
+
+/* A target goes by its name without the owner, so that anybody's GGUF of it counts. */
+static const struct {
+    const char *target, *drafter;
+} published[] = {
+    {"SmolLM2-1.7B-Instruct", "HuggingFaceTB/SmolLM2-135M-Instruct"},
+    {"Qwen3-4B", "z-lab/Qwen3-4B-DFlash-b16"},
+    {"Qwen3-8B", "z-lab/Qwen3-8B-DFlash-b16"},
+    {"Qwen3-Coder-30B-A3B-Instruct", "z-lab/Qwen3-Coder-30B-A3B-DFlash"},
+    {"Qwen3.5-4B", "z-lab/Qwen3.5-4B-DFlash"},
+    {"Qwen3.5-9B", "z-lab/Qwen3.5-9B-DFlash"},
+    {"Qwen3.5-27B", "z-lab/Qwen3.5-27B-DFlash"},
+    {"Qwen3.5-35B-A3B", "z-lab/Qwen3.5-35B-A3B-DFlash"},
+    {"Qwen3.5-122B-A10B", "z-lab/Qwen3.5-122B-A10B-DFlash"},
+    {"Qwen3.6-27B", "z-lab/Qwen3.6-27B-DFlash"},
+    {"Qwen3.6-35B-A3B", "z-lab/Qwen3.6-35B-A3B-DFlash"},
+};
+
+static const char *published_drafter(const char *name) {
+    if (!is_hub_name(name)) return NULL;
+    path repository = hub_repository(name);
+    const char *model = strchr(repository.text, '/') + 1;
+    for (size_t i = 0; i < COUNT_OF(published); i++) {
+        size_t length = strlen(published[i].target);
+        if (strncasecmp(model, published[i].target, length) != 0) continue;
+        const char *rest = model + length;
+        if (!*rest || !strcasecmp(rest, "-GGUF") || !strcasecmp(rest, "-FP8")) return published[i].drafter;
+    }
+    return NULL;
+}
+
+static bool is_auto(const char *draft) { return !draft || !strcmp(draft, "auto"); }
+static bool needs_no_files(const char *draft) {
+    return !strcmp(draft, "none") || !strcmp(draft, "lookup") || !strcmp(draft, "mtp");
+}
+
+/* Cuts "MODEL,WEAVER" in two. Returns the second, or NULL. */
+static const char *split_pair(path *draft) {
+    char *comma = is_folder(draft->text) || is_file(draft->text) ? NULL : strrchr(draft->text, ',');
+    if (comma) *comma++ = 0;
+    return comma;
+}
+
+bool store_fetch_drafter(const char *name, const char *draft, const convert_options *options, weft_error *err) {
+    if (is_auto(draft)) draft = published_drafter(name);
+    if (!draft || needs_no_files(draft)) return true;
+    path first = path_format("%s", draft), files;
+    const char *weaver = split_pair(&first);
+    return store_fetch(first.text, options, &files, err) && (!weaver || store_fetch(weaver, options, &files, err));
+}
+
+static checkpoint *open_part(const opened_model *o, const char *name, const convert_options *how, weft_error *err) {
+    path files;
+    checkpoint *part = store_fetch(name, how, &files, err) ? convert_open(files.text, how, err) : NULL;
+    if (!part || part->n_tensors || o->model->random) return part;
+    checkpoint_close(part);
+    error_set(err, WEFT_ERR_ARGUMENT, "%s is a config without weights; name the drafter's folder", name);
+    return NULL;
+}
+
+static bool open_named(opened_model *o, const char *draft, convert_options how, weft_error *err) {
+    path first = path_format("%s", draft);
+    const char *weaver = split_pair(&first);
+    how.target = o->model;
+    if (!(how.dflash = o->draft_files[0] = open_part(o, first.text, &how, err))) return false;
+    if (!weaver && speculator_has_weaver(how.dflash)) weaver = first.text;
+    if (weaver && !is_dflash_config(how.dflash->config))
+        return FAIL(err, WEFT_ERR_ARGUMENT, "a Weaver needs a DFlash drafter before the comma, and %s is none",
+                    first.text);
+    return !weaver || (o->draft_files[1] = open_part(o, weaver, &how, err));
+}
+
+/* The drafter's weights and cache come out of the context, unless that was asked for. */
+static bool share_memory(opened_model *o, uint64_t memory, bool fixed_context, weft_error *err) {
+    const drafter *d = o->guesses.drafter;
+    uint64_t fixed =
+        model_fixed_bytes(o->model) + model_fixed_bytes(d->model) + (d->adapter ? d->adapter->weight_bytes : 0);
+    uint64_t fits =
+        (memory - MIN(memory, fixed)) / MAX(1, model_cache_bytes(o->model, 1) + model_cache_bytes(d->model, 1));
+    if (fits < (uint64_t)(fixed_context ? o->model->context : MIN(o->model->context, 4096)))
+        return FAIL(err, WEFT_ERR_MEMORY,
+                    "the drafter does not fit in memory beside the model and its context; use --draft lookup");
+    o->model->context = (int)MIN((uint64_t)o->model->context, fits);
+    return true;
+}
+
+static bool open_drafter(opened_model *o, const char *draft, const weft_load_options *options, uint64_t memory,
+                         weft_error *err) {
+    convert_options how;
+    bool mtp = !strcmp(draft, "mtp");
+    if (!store_options(options, &how, err) || (!mtp && !open_named(o, draft, how, err))) return false;
+    drafter_files files = {mtp ? o->files : o->draft_files[0], o->draft_files[1]};
+    o->guesses.drafter =
+        drafter_load(o->model, &files, &(model_options){.random_quant = how.quant, .context = o->model->context}, err);
+    o->draft = path_format("%s", draft);
+    return o->guesses.drafter && share_memory(o, memory, options->context, err);
+}
+
+/* Takes the best that is on this machine, and says why it passes one over. */
+static bool open_best(opened_model *o, const char *name, const weft_load_options *options, uint64_t memory,
+                      weft_error *err) {
+    progress report = {options->progress, options->progress_user};
+    const char *choices[] = {published_drafter(name), has_mtp_head(o->files) ? "mtp" : NULL};
+    path files;
+    if (choices[0] && !store_locate(choices[0], "q4", &files, NULL)) {
+        if (!progress_notice(report, err, "for faster replies, `weft pull %s` adds its drafter, %s", name, choices[0]))
+            return false;
+        choices[0] = NULL;
+    }
+    for (size_t i = 0; i < COUNT_OF(choices); i++) {
+        weft_error why;
+        if (!choices[i]) continue;
+        if (open_drafter(o, choices[i], options, memory, &why)) return true;
+        if (why.code == WEFT_ERR_CANCELLED) return FAIL(err, why.code, "%s", why.message);
+        if (!progress_notice(report, err, "not drafting with %s: %s", choices[i], why.message)) return false;
+        drafter_free(o->guesses.drafter);
+        o->guesses.drafter = NULL;
+    }
+    o->draft = path_format("lookup");
+    return true;
+}
+
+bool store_open_drafter(opened_model *o, const char *name, const weft_load_options *options, uint64_t memory,
+                        weft_error *err) {
+    const char *draft = options->draft;
+    o->draft = path_format("%s", draft ? draft : "");
+    if (draft && !strcmp(draft, "none")) return true;
+    if (is_auto(draft) ? !open_best(o, name, options, memory, err)
+                       : strcmp(draft, "lookup") != 0 && !open_drafter(o, draft, options, memory, err))
+        return false;
+    o->guesses.lookup = !options->tree || !o->guesses.drafter;
+    o->guesses.tree_size = options->tree;
+    o->guesses.chain = options->chain;
+    return true;
+}
