@@ -1,0 +1,235 @@
+/* Speculation never changes a token, whatever the source, the tree or the company; and it guesses well when it can. */
+#include "engine/engine.h"
+#include "random_model.h"
+
+enum { CONTEXT = 360, N_KINDS = 5, CHAIN = 8 /* trees of this size have no branches */ };
+enum { LOOKUP, TWIN, MTP, DFLASH, WEAVER }; /* a twin has the target's own weights */
+
+typedef struct {
+    random_model target;
+    checkpoint files[2];
+    planner_options guesses;
+    token_list ends;
+    engine *engine;
+} rig;
+
+static const checkpoint *config_only(checkpoint *c, const char *text) {
+    *c = (checkpoint){.name = "random drafter"};
+    c->config = json_parse(&c->memory, text, strlen(text), NULL);
+    return c;
+}
+
+#define DFLASH_CONFIG                                                                                                  \
+    CONFIG("\"num_hidden_layers\": 2, \"num_attention_heads\": 2, \"head_dim\": 32, \"intermediate_size\": 64, "       \
+           "\"layer_types\": [\"sliding_attention\", \"full_attention\"], \"sliding_window\": 40, "                    \
+           "\"dflash_config\": {\"block_size\": 8, \"mask_token_id\": 149, \"target_layer_ids\": [0, 1]}")
+#define WEAVER_CONFIG                                                                                                  \
+    "{\"d_model\": 128, \"d_rank\": 64, \"num_layers\": 2, \"num_heads\": 2, \"mlp_dim\": 64, \"K\": 7, "              \
+    "\"candidate_pool_size\": 40}"
+
+static void rig_open(rig *r, const char *config, int kind, int tree_size) {
+    *r =
+        (rig){.guesses = {.lookup = kind == LOOKUP || !tree_size, .tree_size = tree_size, .chain = tree_size == CHAIN}};
+    model *m = random_model_open(&r->target, config, "q4", backend_open("cpu", 2, NULL), CONTEXT, 4);
+    drafter_files files = {kind == MTP ? m->source : config_only(&r->files[0], kind == TWIN ? config : DFLASH_CONFIG),
+                           kind == WEAVER ? config_only(&r->files[1], WEAVER_CONFIG) : NULL};
+    weft_error err;
+    model_options options = {.random_quant = "q4", .context = CONTEXT, .sequences = 8};
+    if (kind != LOOKUP && !(r->guesses.drafter = drafter_load(m, &files, &options, &err))) fail_msg("%s", err.message);
+    r->engine = engine_new(m, VOCABULARY, &r->ends, &r->guesses, NULL);
+}
+
+static void rig_close(rig *r) {
+    engine_free(r->engine);
+    const drafter *d = r->guesses.drafter;
+    if (d)
+        assert_int_equal(d->model->pools.pages.n_free + d->waiting.n_free,
+                         d->model->pools.pages.n_pages + d->waiting.n_pages);
+    random_model_close(&r->target);
+    drafter_free(r->guesses.drafter);
+    token_list_free(&r->ends);
+    arena_free(&r->files[0].memory), arena_free(&r->files[1].memory);
+}
+
+typedef struct {
+    constraint rule;
+    int stop_after, seen;
+    int32_t prompt[CONTEXT];
+    size_t count;
+    job_options options;
+    job *job;
+    token_list reply;
+    weft_update last;
+} request;
+
+static bool count_to_stop(constraint *self, int32_t token) {
+    (void)token;
+    return ++((request *)self)->seen == ((request *)self)->stop_after;
+}
+
+static request make_request(uint64_t seed, size_t count, int max_tokens, float temperature) {
+    request q = {.rule = {count_to_stop}, .count = count, .options = {{seed, temperature}, max_tokens}};
+    for (size_t i = 0; i < count; i++) q.prompt[i] = below(&seed, 12);
+    return q;
+}
+
+/* They run together. */
+static void serve(engine *e, request *requests, int count) {
+    for (request *q = requests; q < requests + count; q++) {
+        q->options.constraint = &q->rule;
+        q->seen = 0, q->reply.count = 0, q->last.finish = WEFT_RUNNING;
+        q->job = engine_submit(e, q->prompt, q->count, &q->options, NULL);
+    }
+    for (request *q = requests; q < requests + count; q++) {
+        while (q->last.finish == WEFT_RUNNING) assert_true(job_poll(q->job, &q->reply, &q->last, NULL));
+        job_free(q->job);
+    }
+}
+
+/* Frees the reply. */
+static void assert_plain_decoding_agrees(rig *r, request *q) {
+    random_model plain_model = {.source = {.name = "plain", .config = r->target.source.config}};
+    plain_model.model = model_load(&plain_model.source, backend_open("cpu", 1, NULL),
+                                   &(model_options){.random_quant = "q4", .context = CONTEXT}, NULL);
+    engine *e = engine_new(plain_model.model, VOCABULARY, &r->ends, NULL, NULL);
+    request plain = *q;
+    plain.reply = (token_list){0};
+    serve(e, &plain, 1);
+    engine_free(e);
+    random_model_close(&plain_model);
+    assert_int_equal(q->last.finish, plain.last.finish);
+    assert_int_equal(q->last.decoded, plain.last.decoded);
+    assert_int_equal(q->reply.count, plain.reply.count);
+    assert_memory_equal(q->reply.ids, plain.reply.ids, plain.reply.count * sizeof *plain.reply.ids);
+    token_list_free(&plain.reply), token_list_free(&q->reply);
+}
+
+static const weft_source_totals *last_source(const request *q) { return &q->last.sources[q->last.n_sources - 1]; }
+
+static void no_source_changes_a_token(void **state) {
+    (void)state;
+    size_t accepted[N_KINDS] = {0};
+    for (size_t config = 0; config < COUNT_OF(configs); config++)
+        for (int kind = 0; kind < N_KINDS; kind++)
+            for (int tree_size = 0; tree_size <= 24; tree_size += 24) {
+                rig r;
+                rig_open(&r, configs[config], kind, tree_size);
+                request crowd[] = {make_request(1, 1, 40, 0), make_request(2, 150, 40, 0.8f),
+                                   make_request(3, 270, 30, 1.5f)};
+                crowd[1].options.sampling = (sampling){2, 0.8f, 0.9f, 0.02f, 30, 1.2f, 0.3f, 0.1f};
+                serve(r.engine, crowd, COUNT_OF(crowd));
+                for (size_t i = 0; i < COUNT_OF(crowd); i++) {
+                    accepted[kind] += last_source(&crowd[i])->accepted;
+                    assert_plain_decoding_agrees(&r, &crowd[i]);
+                }
+                rig_close(&r);
+            }
+    for (int kind = 0; kind < N_KINDS; kind++) assert_true(accepted[kind] > 20); /* or the test would be idle */
+}
+
+/* It shares the noise, the filters and the penalties. It differs only in the rounding of its head. */
+static void a_twin_guesses_right_at_any_temperature(void **state) {
+    (void)state;
+    for (size_t config = 0; config < COUNT_OF(configs); config++) {
+        rig r;
+        rig_open(&r, configs[config], TWIN, CHAIN);
+        request q = make_request(5, 30, 120, 0.5f);
+        q.options.sampling.top_k = 8, q.options.sampling.presence_penalty = 0.1f;
+        serve(r.engine, &q, 1);
+        assert_true(q.last.decoded > 6 * (double)q.last.decode_passes);
+        assert_plain_decoding_agrees(&r, &q);
+        rig_close(&r);
+    }
+}
+
+static void a_reply_ends_inside_an_accepted_path(void **state) {
+    (void)state;
+    for (size_t config = 0; config < COUNT_OF(configs); config += 2) {
+        rig r;
+        rig_open(&r, configs[config], TWIN, 16);
+        for (int length = 5; length < 11; length++) {
+            request stopped = make_request(4, 20, 0, 0.3f), limited = make_request(4, 20, length, 0.3f),
+                    full = make_request(4, (size_t)(CONTEXT - length), 0, 0.3f), ended = stopped;
+            stopped.stop_after = length;
+            serve(r.engine, &stopped, 1), serve(r.engine, &limited, 1), serve(r.engine, &full, 1);
+            int32_t end = stopped.reply.ids[length - 1];
+            assert_true(stopped.last.finish == WEFT_FINISH_STOP && limited.last.finish == WEFT_FINISH_LENGTH &&
+                        full.last.finish == WEFT_FINISH_CONTEXT && stopped.last.decode_passes < stopped.last.decoded);
+            assert_plain_decoding_agrees(&r, &stopped), assert_plain_decoding_agrees(&r, &limited);
+            assert_plain_decoding_agrees(&r, &full);
+            token_list_append(&r.ends, &end, 1);
+            serve(r.engine, &ended, 1);
+            assert_int_equal(ended.last.finish, WEFT_FINISH_END);
+            assert_plain_decoding_agrees(&r, &ended);
+            r.ends.count = 0;
+        }
+        rig_close(&r);
+    }
+}
+
+/* The next turn continues the reply, and the one after that parts from it. */
+static void a_drafter_keeps_its_state_between_turns(void **state) {
+    (void)state;
+    for (size_t config = 0; config < COUNT_OF(configs); config += 2)
+        for (int kind = TWIN; kind < N_KINDS; kind++) {
+            rig r;
+            rig_open(&r, configs[config], kind, 4);
+            request q = make_request(6, 200, 20, 0.7f);
+            q.count = 100;
+            serve(r.engine, &q, 1);
+            memcpy(q.prompt + 100, q.reply.ids, 20 * sizeof *q.prompt);
+            for (q.count = 150; q.count <= 200; q.count += 50) {
+                q.options.snapshot_at = q.count - 5;
+                serve(r.engine, &q, 1);
+                assert_true(q.last.prompt_cached >= q.count - 55);
+                assert_true(last_source(&q)->guessed >= 3 * (q.last.decode_passes - 1));
+                assert_plain_decoding_agrees(&r, &q);
+            }
+            rig_close(&r);
+        }
+}
+
+/* ---- The planner alone, on a machine where a row costs a tenth of a pass ---- */
+
+/* Plays the target, which says text[from..to). Returns the nodes of all trees, and counts the passes. */
+static int play(planner *p, guessing *g, const int32_t *text, int from, int to, int *passes) {
+    int nodes = 0;
+    for (*passes = 0; from < to; ++*passes, nodes += g->n_nodes) {
+        planner_grow(p, g, text, from, (tree_limits){MAX_PASS_ROWS, to - from - 1, 0});
+        planner_time(p, g, 0.9 + 0.1 * g->n_nodes);
+        for (int node = 0; (node = planner_follow(p, g, node, text[from++]));) continue;
+    }
+    return nodes;
+}
+
+static void the_planner_guesses_only_while_it_pays(void **state) {
+    (void)state;
+    random_model r;
+    model *m = random_model_open(&r, configs[0], "q4", backend_open("cpu", 1, NULL), CONTEXT, 3);
+    planner *p = planner_new(m, NULL, &(planner_options){.lookup = true}, NULL);
+    draft_state none = draft_state_new(NULL);
+    guessing g = {.sampling = &(sampling){0}, .draft = &none};
+    int32_t text[1600];
+    uint64_t seed = 1;
+    for (int i = 0; i < 1600; i++) text[i] = i / 400 == 2 ? text[i - 700] : below(&seed, VOCABULARY);
+    int passes;
+    play(p, &g, text, 1, 400, &passes);
+    assert_true(play(p, &g, text, 400, 800, &passes) < 1.05 * passes);
+    play(p, &g, text, 800, 1200, &passes);
+    assert_true(passes < 50);
+    assert_true(play(p, &g, text, 1200, 1600, &passes) < 1.3 * passes);
+    guessing_free(&g);
+    planner_free(p);
+    random_model_close(&r);
+}
+
+int main(void) {
+    const struct CMUnitTest tests[] = {
+        cmocka_unit_test(no_source_changes_a_token),
+        cmocka_unit_test(a_twin_guesses_right_at_any_temperature),
+        cmocka_unit_test(a_reply_ends_inside_an_accepted_path),
+        cmocka_unit_test(a_drafter_keeps_its_state_between_turns),
+        cmocka_unit_test(the_planner_guesses_only_while_it_pays),
+    };
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}
