@@ -245,7 +245,7 @@ def test_another_type_is_refused_with_its_tensor(weft, tmp_path, number, name):
     keys, tensors = tiny_gguf.convert(Variant("qwen3-yarn"))
     tensors[MATRIX] = replace(tensors[MATRIX], type=number)
     message = weft.refusal("run", tiny_gguf.write(tmp_path / "model.gguf", keys, tensors), "Hi")
-    assert f"layers.1.mlp.up_proj.weight has the type {name}," in message
+    assert f"{MATRIX} has the type {name}," in message
 
 
 def zeros(*shape, kind="F32", **more):
@@ -263,7 +263,7 @@ BAD_KEYS = [
     ({"qwen35.attention.head_count": 0}, "head_count cannot be 0"),
     ({"qwen35.block_count": 2**31}, "block_count cannot be 2147483648"),
     ({"qwen35.nextn_predict_layers": 5}, "cannot have 0 layers"),
-    ({"qwen35.feed_forward_length": 256}, "layers.0.mlp.gate_proj.weight has the shape"),
+    ({"qwen35.feed_forward_length": 256}, "blk.0.ffn_gate.weight has the shape"),
     ({"qwen35.ssm.time_step_rank": 4000}, "too few rows"),
     ({"qwen35.rope.scaling.type": "longrope"}, "longrope"),
     ({"tokenizer.ggml.model": "llama"}, "SentencePiece"),
@@ -275,7 +275,7 @@ BAD_KEYS = [
 BAD_TENSORS = [
     ({MATRIX: None}, "layers.1.mlp.up_proj.weight is missing"),
     ({"blk.1.ffn_up.scale": zeros(1)}, "blk.1.ffn_up.scale has no place"),
-    ({"blk.1.attn_norm.weight": zeros(128, kind="Q8_0")}, "input_layernorm.weight has the type Q8_0"),
+    ({"blk.1.attn_norm.weight": zeros(128, kind="Q8_0")}, "blk.1.attn_norm.weight has the type Q8_0"),
     ({MATRIX: zeros(192, 128, offset=2**63)}, f"cut off before the end of {MATRIX}"),
     ({MATRIX: zeros(192, 128, offset=3)}, f"offset of {MATRIX} is damaged"),
     ({MATRIX: zeros(2**40, 128)}, f"cut off before the end of {MATRIX}"),

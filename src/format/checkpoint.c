@@ -32,7 +32,7 @@ bool checkpoint_sort(checkpoint *c, weft_error *err) {
     qsort(c->tensors, c->n_tensors, sizeof *c->tensors, by_name);
     for (size_t i = 1; i < c->n_tensors; i++)
         if (!by_name(&c->tensors[i - 1], &c->tensors[i]))
-            return FAIL(err, WEFT_ERR_FORMAT, "%s holds the tensor %s twice", c->name, c->tensors[i].name);
+            return FAIL(err, WEFT_ERR_FORMAT, "%s holds the tensor %s twice", c->name, tensor_label(&c->tensors[i]));
     return true;
 }
 

@@ -13,7 +13,11 @@ typedef struct {
     int64_t shape[MAX_RANK]; /* outermost first */
     const uint8_t *data;     /* mapped; not aligned */
     uint64_t size;
+    const char *old_name; /* what the file calls it, if the reader renamed it */
 } tensor;
+
+/* For messages. */
+static inline const char *tensor_label(const tensor *t) { return t->old_name ? t->old_name : t->name; }
 
 typedef struct {
     const char *name; /* the path that was opened */

@@ -262,7 +262,7 @@ static int block_of(const char *name, const char **rest) {
 
 static void set_name(translator *t, tensor *to, path name) {
     const char *copy = arena_copy(&t->c->memory, name.text, strlen(name.text));
-    if (copy) to->name = copy;
+    if (copy) to->old_name = tensor_label(to), to->name = copy;
     else t->failed = t->failed || !FAIL_MEMORY(t->err);
 }
 

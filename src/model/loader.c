@@ -51,8 +51,8 @@ static path shape_text(const int64_t *shape, int rank) {
 static void check_shape(loader *l, const tensor *t, const int64_t *shape, int rank) {
     if (t->rank != rank || memcmp(t->shape, shape, (size_t)rank * sizeof *shape) != 0)
         LOAD_FAIL(l, WEFT_ERR_FORMAT,
-                  "%s has the shape [%s], but the config implies [%s]; the files do not belong together", t->name,
-                  shape_text(t->shape, t->rank).text, shape_text(shape, rank).text);
+                  "%s has the shape [%s], but the config implies [%s]; the files do not belong together",
+                  tensor_label(t), shape_text(t->shape, t->rank).text, shape_text(shape, rank).text);
 }
 
 /* A tensor of this shape in a type that we can compute with. */
@@ -64,7 +64,8 @@ static const tensor *take_weights(loader *l, const char *name, const char *suffi
         LOAD_FAIL(l, WEFT_ERR_FORMAT, "the tensor %s%s%s is missing; the weights do not match the config", l->prefix,
                   name, suffix);
     else if (!weight_type_named(t->type, type) || !(gguf || weight_is_float(*type)))
-        LOAD_FAIL(l, WEFT_ERR_UNSUPPORTED, "%s has the type %s, which weft cannot compute with; %s", t->name, t->type,
+        LOAD_FAIL(l, WEFT_ERR_UNSUPPORTED, "%s has the type %s, which weft cannot compute with; %s", tensor_label(t),
+                  t->type,
                   gguf ? "use another file of this model, such as Q4_K_M" : "it reads F32, F16, BF16 and F8_E4M3");
     else check_shape(l, t, shape, rank);
     return l->failed ? NULL : t;
@@ -76,7 +77,8 @@ static void keep(loader *l, const tensor *t) {
 
 static float *tensor_floats(loader *l, const tensor *t, weight_type type, size_t count, float typical) {
     if (t && (!weight_is_float(type) || type == WEIGHT_F8))
-        LOAD_FAIL(l, WEFT_ERR_UNSUPPORTED, "%s has the type %s, but must be F32, F16 or BF16", t->name, t->type);
+        LOAD_FAIL(l, WEFT_ERR_UNSUPPORTED, "%s has the type %s, but must be F32, F16 or BF16", tensor_label(t),
+                  t->type);
     float *values = l->failed ? NULL : malloc(MAX(count, 1) * sizeof *values);
     if (!values) load_fail_memory(l);
     else if (t) floats_read(type, t->data, count, values);
@@ -154,7 +156,7 @@ static void take_original(loader *l, const matrix_source *from, stored_matrix *s
         t->data + weight_row_bytes(out->type, out->cols) * (uint64_t)(part->index * part->rows + part->first_row);
     out->by_rows = !weight_is_float(out->type);
     if (out->by_rows && out->cols % GROUP_COLS)
-        LOAD_FAIL(l, WEFT_ERR_UNSUPPORTED, "%s is %d wide; weft needs a multiple of %d", t->name, out->cols,
+        LOAD_FAIL(l, WEFT_ERR_UNSUPPORTED, "%s is %d wide; weft needs a multiple of %d", tensor_label(t), out->cols,
                   GROUP_COLS);
     if (out->type == WEIGHT_F8) take_block_scales(l, from, stored);
     if (from->flags & NEVER_ROUNDED) keep(l, t);
@@ -223,7 +225,8 @@ void load_check_leftovers(loader *l) {
         bool derived = strstr(name, "rotary_emb.inv_freq") || (l->model->shape.tied && !strcmp(name, "lm_head.weight"));
         bool other_model = begins(name, "model.visual.") || begins(name, "mtp.");
         if (!l->used[i] && !derived && !other_model)
-            LOAD_FAIL(l, WEFT_ERR_FORMAT, "the tensor %s has no place in the model that the config describes", name);
+            LOAD_FAIL(l, WEFT_ERR_FORMAT, "the tensor %s has no place in the model that the config describes",
+                      tensor_label(&source->tensors[i]));
     }
 }
 

@@ -267,7 +267,7 @@ static bool write_matrix(converter *c, const stored_matrix *from) {
     for (int i = 0; ok && i < p->cols; i++) ok = isfinite(scales[i]) || fail_not_finite(c, p->name);
     if (ok) channel_scales_from_squares(scales, p->cols, hash_bytes(p->name, strlen(p->name)));
     path name = path_format("%s.channel_scales", p->name);
-    tensor out = {name.text, "F32", 1, {padded}, (const uint8_t *)scales, (size_t)padded * sizeof *scales};
+    tensor out = {name.text, "F32", 1, {padded}, (const uint8_t *)scales, .size = (size_t)padded * sizeof *scales};
     ok = ok && (!first || safetensors_append(&c->writer, &out, c->err)) &&
          (from->flags & NEVER_ROUNDED || write_rounded(c, from, scales));
     free(scales);
