@@ -4,7 +4,7 @@
 #   make run          install what is missing, build, and let a small model answer (MODEL=..., PROMPT=...)
 #   make test         install what is missing, build, and run every test
 #   make core         build build/core/weft, which needs no libraries
-#   make sanitize     run the tests under ASan and UBSan, and those of threads under TSan
+#   make sanitize     run the lighter tests under ASan and UBSan, and those of threads under TSan
 #   make lint         check the formatting, and run clang-tidy, ruff and mypy
 #   make references   record the tests' references again from transformers, tokenizers and Jinja2
 #   make clean
@@ -70,7 +70,7 @@ sanitize:
 	@$(PACKAGES) install build test
 	@$(call compile,$(BUILD)/asan,-DWEFT_TESTS=ON -DWEFT_SANITIZE=address$(COMMA)undefined)
 	@$(call ctest,$(BUILD)/asan)
-	@$(call pytest,$(BUILD)/asan,-m 'not real_model')
+	@$(call pytest,$(BUILD)/asan,-m 'not real_model and not heavy')
 	@$(call compile,$(BUILD)/tsan,-DWEFT_TESTS=ON -DWEFT_SANITIZE=thread)
 	@$(call ctest,$(BUILD)/tsan,-L threads)
 COMMA = ,

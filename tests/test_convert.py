@@ -44,6 +44,7 @@ def reply(weft, model, *args):
 # ---- Quality. Each bound is about 1.5 times the divergence that rounding gave when the bound was set. ----
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize(
     ("name", "q4", "q8"),
     [

@@ -59,7 +59,12 @@ def test_the_files_are_those_that_llama_cpp_checked(gguf, references, name):
 @pytest.mark.parametrize(
     ("name", "cpu"),
     [(name, "avx512") for name in VARIANTS if name not in FLOAT_VARIANTS]
-    + [(name, cpu) for name in VARIANTS if "every-type" in name for cpu in ("c", "avx2")],
+    + [
+        pytest.param(name, cpu, marks=pytest.mark.heavy)
+        for name in VARIANTS
+        if "every-type" in name
+        for cpu in ("c", "avx2")
+    ],
 )
 def test_logits_match_llama_cpp(logits_of, gguf, references, name, cpu):
     logits = logits_of(gguf(name), tiny_gguf.ids_of(name), env={"WEFT_CPU": cpu})
@@ -205,6 +210,7 @@ def test_commands_agree_with_those_on_safetensors(weft, reply, gguf, tiny, tmp_p
     assert not list(weft.home.glob("models/*/*"))
 
 
+@pytest.mark.heavy
 def test_bench(weft, gguf):
     result = weft.json("bench", gguf("qwen35-moe-Q4_K"), "--rounds", 1)
     assert (result["random_weights"], result["quant"]) == (False, "gguf")

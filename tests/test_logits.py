@@ -16,7 +16,10 @@ REFERENCES = Path(__file__).parent / "fixtures" / "logits"
 SAME_CACHE_BOUND = 1e-3
 PLAIN_BOUND = 1.5e-3
 
-every_instruction_set = pytest.mark.parametrize("cpu", ["c", "avx2", "avx512"])
+# Each is a cap, so the last is the best that the machine has.
+every_instruction_set = pytest.mark.parametrize(
+    "cpu", [pytest.param("c", marks=pytest.mark.heavy), pytest.param("avx2", marks=pytest.mark.heavy), "avx512"]
+)
 
 
 def recorded(name):

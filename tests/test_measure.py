@@ -94,6 +94,7 @@ def check_figures(result):
     assert all(figure > 0 for figure in [*(result[key] for key in keys), *result["pass_ms"].values()])
 
 
+@pytest.mark.heavy
 def test_bench(weft, tiny):
     result, info = weft.json("bench", tiny("llama"), "--rounds", 1, "--depth", 600), weft.json("info", tiny("llama"))
     check_figures(result)
@@ -114,6 +115,7 @@ def test_bench_labels_random_weights(weft, tiny):
     assert "RANDOM WEIGHTS" in weft("bench", tiny("qwen35-moe-text") / "config.json", "--rounds", 1).stdout
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize("name", sorted(file.name for file in CONFIGS.glob("Qwen*.json") if "DFlash" not in file.name))
 def test_published_shapes(weft, tmp_path, name):
     """At their real widths, but with one layer of each kind, and few experts and tokens."""

@@ -62,6 +62,16 @@ def test_standard_input_as_editors_save_it(reply, encoding):
     assert reply(stdin="Grüße\r\n東京 😀\r\n".encode(encoding)) == reply("Grüße\n東京 😀")
 
 
+def test_input_beside_a_prompt_is_not_dropped_in_silence(weft, tiny, tmp_path):
+    for text, mentioned in [("A letter", True), ("", False)]:
+        (tmp_path / "input").write_text(text)
+        with (
+            open(tmp_path / "input") as given,
+            weft.start("run", tiny("llama"), "Sum up:", "--max-tokens", 1, stdin=given) as process,
+        ):
+            assert (b"standard input is not read" in process.communicate()[1], process.returncode) == (mentioned, 0)
+
+
 def test_a_prompt_may_begin_with_a_dash(reply):
     assert reply("--", "--help me") == reply(stdin="--help me")
 
@@ -190,6 +200,7 @@ def test_wrong_calls(weft, tiny, args, words):
 
 
 def test_help(weft):
+    assert weft("help", "run").stdout == weft("run", "--help").stdout
     assert weft(check=False).returncode == 2 and "unknown command" in weft.refusal("chat", status=2)
     assert weft("--version").stdout.startswith("weft ")
 

@@ -19,13 +19,14 @@ static void print_usage(FILE *to) {
     for (size_t i = 0; i < COUNT_OF(commands); i++)
         fprintf(to, "  %-28s%.*s\n", path_format("%s %s", commands[i]->name, commands[i]->operands).text,
                 (int)strcspn(commands[i]->summary, "\n"), commands[i]->summary);
-    fputs("\nMODEL is a Hugging Face name, such as HuggingFaceTB/SmolLM2-1.7B-Instruct, or a folder.\n"
+    fputs("\nMODEL is a Hugging Face name, such as HuggingFaceTB/SmolLM2-1.7B-Instruct, a folder or a .gguf file.\n"
           "`weft COMMAND --help` lists a command's options.\n",
           to);
 }
 
 static bool dispatch(int argc, char **argv, weft_error *err) {
     const char *name = argv[0];
+    if (!strcmp(name, "help") && argc > 1) return dispatch(2, (char *[]){argv[1], "--help", NULL}, err);
     if (!strcmp(name, "--help") || !strcmp(name, "-h") || !strcmp(name, "help")) return print_usage(stdout), true;
     if (!strcmp(name, "--version")) return puts("weft " WEFT_VERSION), true;
     for (size_t i = 0; i < COUNT_OF(commands); i++) {

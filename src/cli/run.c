@@ -3,6 +3,7 @@
 #include "cli/terminal.h"
 
 #include <string.h>
+#include <sys/ioctl.h>
 #include <unistd.h>
 
 static bool read_prompt(const arguments *a, bytes *prompt, weft_error *err) {
@@ -17,6 +18,13 @@ static bool read_prompt(const arguments *a, bytes *prompt, weft_error *err) {
     if (prompt->failed) return FAIL_MEMORY(err);
     return prompt->length ||
            FAIL(err, WEFT_ERR_ARGUMENT, "the prompt is empty; give it after the model or on standard input");
+}
+
+/* Reading it would hang on an idle pipe, and would swallow the lines of a script's `while read` loop. */
+static void mention_unread_input(void) {
+    int waiting = 0;
+    if (!isatty(STDIN_FILENO) && ioctl(STDIN_FILENO, FIONREAD, &waiting) == 0 && waiting > 0)
+        remark("standard input is not read when PROMPT is given; put all of the text in one of the two");
 }
 
 static bool complete_raw(weft_model *model, const arguments *a, const bytes *prompt, double since, bytes *reply,
@@ -40,6 +48,7 @@ static bool answer(weft_model *model, const arguments *a, const bytes *prompt, d
     remark("%s | %s, %s | %s, %d thread%s | context %d | draft %s", a->operands[0], info.quant,
            human_bytes(info.weight_bytes).text, info.device, info.threads, info.threads == 1 ? "" : "s", info.context,
            info.draft);
+    if (a->n_operands == 2) mention_unread_input();
     const char *system = a->text[OPTION_SYSTEM];
     bytes reply = {0};
     weft_chat *chat = weft_chat_new(err);
