@@ -252,7 +252,7 @@ static void check_product(weight_type type) {
     matrix m = {.type = type, .rows = PANEL_ROWS, .cols = MAX_COLS, .data = (buffer *)weights};
     if (type == WEIGHT_F8) m.block_scales = (buffer *)y;
     activations in = {TOKENS, MAX_COLS, (buffer *)x, (buffer *)rounded};
-    for (int tokens = 1; tokens <= 16; tokens *= tokens == 1 ? 4 : 2) {
+    for (int tokens = 1; tokens <= 16; tokens *= 2) {
         TIME(path_format("%s, %d tokens", format->name, tokens).text, PANEL_ROWS * MAX_COLS * tokens, "MAC",
              panel_product(&fast, (panel_sums *)got, &m, 0, &in, 0, tokens))
     }

@@ -19,6 +19,7 @@ static instruction_set isa_detect(void) {
 
 bool isa_choose(instruction_set *isa, weft_error *err) {
     const char *cap = getenv("WEFT_CPU");
+
     *isa = isa_detect();
     if (!cap || !*cap || !strcmp(cap, "avx512")) return true;
     if (!strcmp(cap, "avx2")) *isa = MIN(*isa, ISA_AVX2);

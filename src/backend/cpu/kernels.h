@@ -23,7 +23,7 @@ typedef struct {
     float offset[TILE_COLS / SCALE_COLS][PANEL_ROWS];
 } weight_tile;
 
-enum { PREFETCH_DISTANCE = 4096 };
+enum { PREFETCH_DISTANCE = 4096, PREFETCH_STREAMS = 4, PREFETCH_WINDOW = 32 << 10 };
 
 /* Asks for the line at base + offset, which may lie past the end of anything. */
 static inline void prefetch(const void *base, size_t offset) {
@@ -32,9 +32,25 @@ static inline void prefetch(const void *base, size_t offset) {
 
 /* Memory to fetch while computing: `step` more bytes for each group of columns. */
 typedef struct {
-    const uint8_t *base;
-    size_t offset, step;
+    uintptr_t next, end; /* of what has been asked for, and of what should have been */
+    size_t step;
 } lookahead;
+
+/* One stream of addresses does not fill the bus. So while a window is being read, the next one is fetched from several
+ * places at once. A call covers one of a group's `parts`. */
+static inline void prefetch_part(lookahead *ahead, unsigned parts) {
+    for (ahead->end += ahead->step / parts; ahead->next < ahead->end; ahead->next += 64 * PREFETCH_STREAMS) {
+        size_t within = ahead->next & (PREFETCH_WINDOW - 1);
+        for (size_t stream = 0; stream < PREFETCH_STREAMS; stream++)
+            prefetch(NULL,
+                     ahead->next - within + PREFETCH_WINDOW + (within + stream * PREFETCH_WINDOW) / PREFETCH_STREAMS);
+    }
+}
+
+static inline lookahead lookahead_from(const void *base, size_t offset, size_t step) {
+    uintptr_t start = (uintptr_t)base + offset;
+    return (lookahead){ROUND_UP(start, 64 * PREFETCH_STREAMS), start, step};
+}
 
 typedef float panel_sums[PANEL_ROWS]; /* one token's outputs */
 
@@ -80,6 +96,9 @@ typedef struct {
     void (*unpack)(weight_tile *out, weight_type type, const uint8_t *panel_blocks, int groups);
     void (*multiply_tile)(panel_sums *out, weight_type type, const weight_tile *tile, const input_group *x, int groups,
                           int tokens, lookahead ahead);
+    /* The two above for one token and any number of groups, with the same bits, but without the detour of a tile. */
+    void (*multiply_blocks)(panel_sums *out, weight_type type, const uint8_t *panel_blocks, const input_group *x,
+                            int groups, lookahead ahead);
     /* out[token][0..rows) = the product, for up to PANEL_ROWS rows of a float type and x[tokens][cols]. */
     void (*multiply_floats)(panel_sums *out, const float_panel *weights, const float *x, int tokens);
 
@@ -107,8 +126,9 @@ typedef struct {
 /* The table of a file that has a function of each name. */
 #define ALL_KERNELS                                                                                                    \
     (kernels) {                                                                                                        \
-        normalize, round_inputs, multiply_q4, interleave, unpack, multiply_tile, multiply_floats, silu_multiply,       \
-            sigmoid_multiply, exponentiate, multiply_halves, to_halves, first_above, convolve, delta_rule, read_memory \
+        normalize, round_inputs, multiply_q4, interleave, unpack, multiply_tile, multiply_blocks, multiply_floats,     \
+            silu_multiply, sigmoid_multiply, exponentiate, multiply_halves, to_halves, first_above, convolve,          \
+            delta_rule, read_memory                                                                                    \
     }
 
 typedef enum { ISA_C, ISA_AVX2, ISA_AVX512, ISA_AVX512_VNNI, N_ISAS } instruction_set;

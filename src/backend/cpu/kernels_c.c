@@ -108,6 +108,17 @@ static void multiply_tile(panel_sums *out, weight_type type, const weight_tile *
     }
 }
 
+static void multiply_blocks(panel_sums *out, weight_type type, const uint8_t *panel_blocks, const input_group *x,
+                            int groups, lookahead ahead) {
+    enum { TILE_GROUPS = TILE_COLS / GROUP_COLS };
+    for (int g = 0; g < groups; g += TILE_GROUPS) {
+        weight_tile tile;
+        unpack(&tile, type, panel_blocks + weight_matrix_bytes(type, PANEL_ROWS, g * GROUP_COLS),
+               MIN(TILE_GROUPS, groups - g));
+        multiply_tile(out, type, &tile, x + g * TILE_TOKENS, MIN(TILE_GROUPS, groups - g), 1, ahead);
+    }
+}
+
 static void multiply_floats(panel_sums *out, const float_panel *w, const float *x, int tokens) {
     for (int row = 0; row < w->rows; row++) {
         for (int t = 0; t < tokens; t++) out[t][row] = 0;

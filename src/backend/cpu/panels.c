@@ -15,10 +15,9 @@ void round_token(const kernels *k, const activations *out, int token, const floa
 /* A single sweep over `size` bytes fetches just ahead of itself. Several sweeps share the fetching of the next `size`
  * bytes, which keeps the bus busy through all of them. */
 static lookahead look_ahead(const uint8_t *weights, size_t size, int groups, int sweep, int sweeps) {
-    if (sweeps == 1) return (lookahead){weights, PREFETCH_DISTANCE, size / (size_t)groups};
-    size_t step = ROUND_UP(size / (size_t)(groups * sweeps), 64);
-    size_t offset = step * (size_t)(groups * sweep);
-    return (lookahead){weights, size + offset, offset < size ? step : 0};
+    if (sweeps == 1) return lookahead_from(weights, 0, size / (size_t)groups);
+    size_t step = CEIL_DIV(size, (size_t)(groups * sweeps));
+    return lookahead_from(weights, size + step * (size_t)(groups * sweep), step);
 }
 
 static void q4_product(const kernels *k, panel_sums *out, const uint8_t *panel, const activations *in, int first,
@@ -31,25 +30,33 @@ static void q4_product(const kernels *k, panel_sums *out, const uint8_t *panel, 
 
 static void tiled_product(const kernels *k, panel_sums *out, const matrix *m, const uint8_t *panel, int rows,
                           const activations *in, int first, int count) {
-    int sweeps = CEIL_DIV(count, TILE_TOKENS);
-    size_t row_bytes = weight_row_bytes(m->type, m->cols), done = 0;
+    int sweeps = CEIL_DIV(count, TILE_TOKENS), all_groups = CEIL_DIV(m->cols, GROUP_COLS);
+    size_t row_bytes = weight_row_bytes(m->type, m->cols), group_bytes = row_bytes * PANEL_ROWS / (size_t)all_groups;
+    if (count == 1 && !m->by_rows) {
+        k->multiply_blocks(out, m->type, panel, groups_of(in, first), all_groups,
+                           lookahead_from(panel, 0, group_bytes));
+        return;
+    }
     for (int col = 0; col < m->cols; col += TILE_COLS) {
         int groups = CEIL_DIV(MIN(TILE_COLS, m->cols - col), GROUP_COLS);
-        size_t size = weight_row_bytes(m->type, groups * GROUP_COLS) * PANEL_ROWS;
+        size_t done = group_bytes * (size_t)(col / GROUP_COLS), size = group_bytes * (size_t)groups;
         _Alignas(64) uint8_t interleaved[2 * TILE_COLS * PANEL_ROWS];
-        weight_tile tile;
+        const uint8_t *blocks = m->by_rows ? interleaved : panel + done;
         if (m->by_rows)
             k->interleave(interleaved, m->type, panel + done / PANEL_ROWS, row_bytes, rows, groups * GROUP_COLS);
-        k->unpack(&tile, m->type, m->by_rows ? interleaved : panel + done, groups);
-        for (int t = 0; t < count; t += TILE_TOKENS) {
-            lookahead ahead = look_ahead(panel + done, size, groups, t / TILE_TOKENS, sweeps);
-            if (sweeps == 1) ahead.offset += size; /* this tile has been read already */
-            if (m->by_rows)
-                ahead.offset += row_bytes * PANEL_ROWS - size - (sweeps == 1) * PREFETCH_DISTANCE; /* the next panel */
-            k->multiply_tile(out + t, m->type, &tile, groups_of(in, first + t) + col / GROUP_COLS * TILE_TOKENS, groups,
-                             MIN(TILE_TOKENS, count - t), ahead);
+        /* Plain rows are read all at once, so it is the next panel that must be fetched. */
+        size_t fetch_from = m->by_rows ? done + row_bytes * PANEL_ROWS : done;
+        if (count == 1) {
+            k->multiply_blocks(out, m->type, blocks, groups_of(in, first) + col / GROUP_COLS * TILE_TOKENS, groups,
+                               lookahead_from(panel, fetch_from, group_bytes));
+            continue;
         }
-        done += size;
+        weight_tile tile;
+        k->unpack(&tile, m->type, blocks, groups);
+        for (int t = 0; t < count; t += TILE_TOKENS)
+            k->multiply_tile(out + t, m->type, &tile, groups_of(in, first + t) + col / GROUP_COLS * TILE_TOKENS, groups,
+                             MIN(TILE_TOKENS, count - t),
+                             look_ahead(panel + fetch_from, size, groups, t / TILE_TOKENS, sweeps));
     }
 }
 

@@ -1,7 +1,7 @@
 /* Products in f32: matrices of float types, and attention over the f16 cache. Capitals are constants once inlined. */
 #pragma once
 
-enum { FLOAT_TOKENS = 6, FLOAT_ROWS = REGISTERS / 8, STRIP_VECTORS = 64 / LANES };
+enum { FLOAT_TOKENS = 6, FLOAT_ROWS = REGISTERS / 8, FLOAT_COLS = 512, STRIP_VECTORS = 64 / LANES };
 
 INLINE floats load_weights(weight_type TYPE, const float_panel *w, const uint8_t *row, int col) {
     if (TYPE == WEIGHT_F32) return f_load(row + 4 * col);
@@ -9,40 +9,53 @@ INLINE floats load_weights(weight_type TYPE, const float_panel *w, const uint8_t
     return TYPE == WEIGHT_F16 ? f_load_halves(row + 2 * col) : as_floats(i_left(i_load_u16(row + 2 * col), 16));
 }
 
-/* Rows first..first + FLOAT_ROWS; those past the last repeat it. */
-INLINE void float_tile(int T, weight_type TYPE, panel_sums *out, const float_panel *w, int first, const float *x) {
-    const int cols = w->cols, whole = cols - cols % LANES;
-    const size_t size = TYPE == WEIGHT_F32 ? 4 : TYPE == WEIGHT_F8 ? 1 : 2, row_bytes = size * (size_t)cols;
+typedef floats lane_sums[FLOAT_TOKENS];
+
+/* Adds columns begin..end of rows first..first + FLOAT_ROWS; those past the last repeat it. x is [T][FLOAT_COLS]. */
+INLINE void float_tile(int T, weight_type TYPE, lane_sums *totals, const float_panel *w, int first, int begin, int end,
+                       const float *x) {
+    const size_t size = TYPE == WEIGHT_F32 ? 4 : TYPE == WEIGHT_F8 ? 1 : 2, row_bytes = size * (size_t)w->cols;
     const uint8_t *row[FLOAT_ROWS];
     floats sums[FLOAT_TOKENS][FLOAT_ROWS];
     EACH (r, FLOAT_ROWS) row[r] = w->data + (size_t)MIN(first + r, w->rows - 1) * row_bytes;
     EACH (t, T)
-        EACH (r, FLOAT_ROWS) sums[t][r] = f_all(0);
-    for (int col = 0; col < whole; col += LANES) {
+        EACH (r, FLOAT_ROWS) sums[t][r] = begin ? totals[first + r][t] : f_all(0);
+    for (int col = begin; col < end; col += LANES, x += LANES) {
         floats values[FLOAT_ROWS];
         EACH (r, FLOAT_ROWS) values[r] = load_weights(TYPE, w, row[r], col);
         if (T == 1)
             EACH (r, FLOAT_ROWS) prefetch(row[r], FLOAT_ROWS * row_bytes + size * (size_t)col);
         EACH (t, T) {
-            floats in = f_load(x + t * cols + col);
+            floats in = f_load(x + t * FLOAT_COLS);
             __asm__("" : "+v"(in)); /* load it once */
             EACH (r, FLOAT_ROWS) sums[t][r] = f_fma(values[r], in, sums[t][r]);
         }
     }
     EACH (t, T)
-        EACH (r, FLOAT_ROWS) out[t][first + r] = f_sum(sums[t][r]);
+        EACH (r, FLOAT_ROWS) totals[first + r][t] = sums[t][r];
+}
+
+/* Several tokens go a stretch of columns at a time, which keeps them in the first cache. */
+INLINE void float_tokens(int T, weight_type TYPE, panel_sums *out, const float_panel *w, const float *x) {
+    const int whole = w->cols - w->cols % LANES, stretch = T == 1 ? whole : FLOAT_COLS;
+    _Alignas(64) float near[FLOAT_TOKENS][FLOAT_COLS];
+    lane_sums totals[PANEL_ROWS];
+    for (int begin = 0; begin < whole; begin += stretch) {
+        int end = MIN(begin + stretch, whole);
+        for (int t = 0; T > 1 && t < T; t++)
+            memcpy(near[t], x + t * w->cols + begin, sizeof *x * (size_t)(end - begin));
+        for (int first = 0; first < w->rows; first += FLOAT_ROWS)
+            float_tile(T, TYPE, totals, w, first, begin, end, T == 1 ? x : *near);
+    }
+    for (int row = 0; whole && row < w->rows; row++)
+        EACH (t, T) out[t][row] = f_sum(totals[row][t]);
 }
 
 INLINE void float_product(weight_type TYPE, panel_sums *out, const float_panel *w, const float *x, int tokens) {
-    for (int t = 0; t < tokens;) {
-        int n = tokens - t >= FLOAT_TOKENS ? FLOAT_TOKENS : MIN(tokens - t, 2);
-        for (int first = 0; first < w->rows; first += FLOAT_ROWS) {
-            if (n == FLOAT_TOKENS) float_tile(FLOAT_TOKENS, TYPE, out + t, w, first, x + t * w->cols);
-            else if (n == 2) float_tile(2, TYPE, out + t, w, first, x + t * w->cols);
-            else float_tile(1, TYPE, out + t, w, first, x + t * w->cols);
-        }
-        t += n;
-    }
+    int t = 0;
+    for (; t + FLOAT_TOKENS <= tokens; t += FLOAT_TOKENS) float_tokens(FLOAT_TOKENS, TYPE, out + t, w, x + t * w->cols);
+    for (; t + 2 <= tokens; t += 2) float_tokens(2, TYPE, out + t, w, x + t * w->cols);
+    if (t < tokens) float_tokens(1, TYPE, out + t, w, x + t * w->cols);
 }
 
 static void multiply_floats(panel_sums *out, const float_panel *w, const float *x, int tokens) {

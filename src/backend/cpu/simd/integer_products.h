@@ -6,23 +6,22 @@ enum { MAX_DOTS = REGISTERS / 2, WORD_BYTES = 4 * PANEL_ROWS };
 
 INLINE ints broadcast_inputs(const input_group *x, int word) { return i_all((int32_t)load_u32(x->codes + 4 * word)); }
 
-INLINE void prefetch_group(lookahead *ahead) {
-    for (size_t line = 0; line < ahead->step; line += 64) prefetch(ahead->base, ahead->offset + line);
-    ahead->offset += ahead->step;
-}
-
 /* One group of rows first..first + V * LANES. Starting from q4_start makes the sums those of signed weights, which
  * fit 16 bits: what wraps on the way comes back. */
-INLINE void q4_group(int T, int V, panel_sums *out, const uint8_t *block, int first, const input_group *x) {
+INLINE void q4_group(int T, int V, panel_sums *out, const uint8_t *block, int first, const input_group *x,
+                     lookahead *ahead) {
     ints dots[TILE_TOKENS][PANEL_VECTORS];
+    OPAQUE(block);
+    OPAQUE(x);
     EACH (t, T)
         EACH (v, V) dots[t][v] = i_all(x[t].q4_start);
     EACH (word, 8) {
-        ints packed[PANEL_VECTORS];
-        EACH (v, V) packed[v] = i_load(block + word * WORD_BYTES + 4 * first + v * VECTOR_BYTES);
+        if (ahead && word % 4 == 0) prefetch_part(ahead, 2 * PANEL_VECTORS / (unsigned)V);
         EACH (nibble, 2) {
             ints weights[PANEL_VECTORS];
-            EACH (v, V) weights[v] = byte_bits(packed[v], 4 * nibble, 4);
+            if (T * V > MAX_DOTS) OPAQUE(block); /* no register is left to keep the packed word in */
+            EACH (v, V)
+                weights[v] = byte_bits(i_load(block + word * WORD_BYTES + 4 * first + v * VECTOR_BYTES), 4 * nibble, 4);
             EACH (t, T) {
                 ints inputs = broadcast_inputs(&x[t], 2 * word + nibble);
                 EACH (v, V) dots[t][v] = dot_add(dots[t][v], weights[v], inputs);
@@ -39,12 +38,12 @@ INLINE void q4_group(int T, int V, panel_sums *out, const uint8_t *block, int fi
 }
 
 INLINE void q4_panel(int T, panel_sums *out, const uint8_t *panel, const input_group *x, int groups, lookahead ahead) {
-    const int V = T == 1 ? PANEL_VECTORS : 2, lead = MIN(T, MAX_DOTS / V);
+    const int V = T == 1 ? PANEL_VECTORS : 2, lead = T * V <= MAX_DOTS + 4 ? T : MAX_DOTS / V;
     for (int g = 0; g < groups; g++, panel += Q4_PANEL_BLOCK, x += TILE_TOKENS) {
-        prefetch_group(&ahead);
+
         NO_UNROLL for (int first = 0; first < PANEL_ROWS; first += V * LANES) {
-            q4_group(lead, V, out, panel, first, x);
-            if (T > lead) q4_group(T - lead, V, out + lead, panel, first, x + lead);
+            q4_group(lead, V, out, panel, first, x, &ahead);
+            if (T > lead) q4_group(T - lead, V, out + lead, panel, first, x + lead, NULL);
         }
     }
 }
@@ -63,6 +62,12 @@ static void multiply_q4(panel_sums *out, const uint8_t *panel, const input_group
     }
 }
 
+INLINE floats add_span(int SPAN, floats sums, ints dots, floats scale, floats offset, const input_group *x,
+                       unsigned col) {
+    float input_sum = (SPAN == 16 ? x->sums16 : x->sums32)[col % GROUP_COLS / (unsigned)SPAN];
+    return f_negated_fma(offset, f_all(input_sum), f_fma(f_from_ints(dots), scale * x->scale, sums));
+}
+
 /* The SPAN columns from `col` on, which share a scale. Narrow sums take as many words at a time as codes of BITS bits
  * cannot overflow, and 8-bit codes as two nibbles. */
 INLINE void tile_span(int T, int V, int BITS, int SPAN, panel_sums *out, const weight_tile *tile, int col, int first,
@@ -70,19 +75,22 @@ INLINE void tile_span(int T, int V, int BITS, int SPAN, panel_sums *out, const w
     const int planes = !WIDE_DOTS && BITS == 8 ? 2 : 1, words = SPAN / 4;
     const int run = WIDE_DOTS || planes == 2 ? words : MIN(words, 128 >> BITS);
     ints totals[TILE_TOKENS][PANEL_VECTORS];
+    const uint8_t *codes = tile->codes[col / 4][first];
+    const int8_t *inputs = x->codes + (unsigned)col % GROUP_COLS;
     EACH (plane, planes)
         EACH (part, words / run) {
             ints dots[TILE_TOKENS][PANEL_VECTORS];
+            OPAQUE(codes);
+            OPAQUE(inputs);
             EACH (step, run) {
                 int word = part * run + step;
                 ints weights[PANEL_VECTORS];
-                EACH (v, V) weights[v] = i_load(tile->codes[col / 4 + word][first + v * LANES]);
+                EACH (v, V) weights[v] = i_load(codes + word * WORD_BYTES + v * VECTOR_BYTES);
                 if (planes == 2)
                     EACH (v, V) weights[v] = byte_bits(weights[v], 4 * plane, 4);
                 EACH (t, T) {
-                    ints inputs = broadcast_inputs(&x[t], col % GROUP_COLS / 4 + word);
-                    EACH (v, V)
-                        dots[t][v] = step ? dot_add(dots[t][v], weights[v], inputs) : dot_begin(weights[v], inputs);
+                    ints four = i_all((int32_t)load_u32(inputs + t * (int)sizeof *x + 4 * word));
+                    EACH (v, V) dots[t][v] = step ? dot_add(dots[t][v], weights[v], four) : dot_begin(weights[v], four);
                 }
             }
             EACH (t, T)
@@ -91,14 +99,16 @@ INLINE void tile_span(int T, int V, int BITS, int SPAN, panel_sums *out, const w
                     totals[t][v] = plane || part ? i_add(totals[t][v], sum) : sum;
                 }
         }
+    const float *scales = &tile->scale[(unsigned)col / (unsigned)SPAN][first];
+    const float *offsets = &tile->offset[(unsigned)col / (unsigned)SPAN][first];
+    float *first_sums = *out + first;
+    OPAQUE(x);
+    OPAQUE(first_sums);
     EACH (v, V) {
-        floats scale = f_load(&tile->scale[col / SPAN][first + v * LANES]);
-        floats offset = f_load(&tile->offset[col / SPAN][first + v * LANES]);
+        floats scale = f_load(scales + v * LANES), offset = f_load(offsets + v * LANES);
         EACH (t, T) {
-            float *sums = out[t] + first + v * LANES;
-            float input_sum = (SPAN == 16 ? x[t].sums16 : x[t].sums32)[col % GROUP_COLS / SPAN];
-            floats sum = f_fma(f_from_ints(totals[t][v]), scale * x[t].scale, f_load(sums));
-            f_store(sums, f_negated_fma(offset, f_all(input_sum), sum));
+            float *sums = first_sums + t * PANEL_ROWS + v * LANES;
+            f_store(sums, add_span(SPAN, f_load(sums), totals[t][v], scale, offset, &x[t], (unsigned)col));
         }
     }
 }
@@ -115,11 +125,12 @@ INLINE void tile_group(int T, int BITS, int SPAN, panel_sums *out, const weight_
 INLINE void tile_product(int BITS, int SPAN, panel_sums *out, const weight_tile *tile, const input_group *x, int groups,
                          int tokens, lookahead ahead) {
     for (int g = 0; g < groups; g++, x += TILE_TOKENS) {
-        prefetch_group(&ahead);
+        prefetch_part(&ahead, 1);
         int t = 0;
         if (MAX_DOTS >= 16 && tokens == 8) tile_group(8, BITS, SPAN, out, tile, g, x), t = 8;
         for (; t + 4 <= tokens; t += 4) tile_group(4, BITS, SPAN, out + t, tile, g, x + t);
-        for (; t < tokens; t++) tile_group(1, BITS, SPAN, out + t, tile, g, x + t);
+        if (t + 2 <= tokens) tile_group(2, BITS, SPAN, out + t, tile, g, x + t), t += 2;
+        if (t < tokens) tile_group(1, BITS, SPAN, out + t, tile, g, x + t);
     }
 }
 

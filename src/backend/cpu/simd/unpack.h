@@ -4,22 +4,49 @@
 
 #include "quant/gguf_blocks.h"
 
-/* Rows first..first + LANES of one block, and the place in the tile where they go. */
+/* For a single token, the codes of a block go straight into these. Its first two fields are constants once inlined. */
+typedef struct {
+    int span, bits;
+    const input_group *x; /* of the block's first column */
+    ints dots[MAX_BLOCK_COLS / SCALE_COLS];
+    floats scale[MAX_BLOCK_COLS / SCALE_COLS], offset[MAX_BLOCK_COLS / SCALE_COLS];
+} block_product;
+
+/* Rows first..first + LANES of one block, and where they go: to column `col` of a tile, or else of a product's group.
+ */
 typedef struct {
     const uint8_t *block;
     weight_tile *tile;
+    block_product *product;
     ptrdiff_t first, col;
 } unpacking;
+
+/* Whether 16-bit sums hold a whole span, or have to be widened at each step. */
+INLINE bool widens_late(const block_product *p) { return WIDE_DOTS || p->span << p->bits <= 512; }
 
 /* The fields at byte `at` of the block. */
 INLINE ints field_word(unpacking u, int at) { return i_load(u.block + at * PANEL_ROWS + 4 * u.first); }
 INLINE floats field_half(unpacking u, int at) { return f_load_halves(u.block + at * PANEL_ROWS + 2 * u.first); }
 
-INLINE void put_codes(unpacking u, int col, ints codes) { i_store(u.tile->codes[u.col / 4 + col / 4][u.first], codes); }
+INLINE void put_codes(unpacking u, int col, ints codes) {
+    block_product *p = u.product;
+    if (!p) {
+        i_store(u.tile->codes[u.col / 4 + col / 4][u.first], codes);
+        return;
+    }
+    ints inputs = i_all((int32_t)load_u32(p->x[col / GROUP_COLS * TILE_TOKENS].codes + u.col + col % GROUP_COLS));
+    ints *dots = &p->dots[col / p->span];
+    if (widens_late(p)) *dots = dot_add(*dots, codes, inputs);
+    else if (p->bits < 8) *dots = dot_add_widened(*dots, codes, inputs, 0);
+    else
+        EACH (plane, 2) *dots = dot_add_widened(*dots, byte_bits(codes, 4 * plane, 4), inputs, 4 * plane);
+}
 
 INLINE void put_scale(unpacking u, int span, int col, floats scale, floats offset) {
-    f_store(&u.tile->scale[u.col / span + col / span][u.first], scale);
-    f_store(&u.tile->offset[u.col / span + col / span][u.first], offset);
+    f_store(u.product ? (void *)&u.product->scale[col / span] : &u.tile->scale[u.col / span + col / span][u.first],
+            scale);
+    f_store(u.product ? (void *)&u.product->offset[col / span] : &u.tile->offset[u.col / span + col / span][u.first],
+            offset);
 }
 
 INLINE void put_centred(unpacking u, int span, int col, floats scale, float zero) {
@@ -211,33 +238,70 @@ INLINE void unpack_iq4_xs(unpacking u) {
     }
 }
 
-/* `unpack_block` is a constant wherever this is inlined, so each type gets a loop of its own. */
-INLINE void unpack_blocks(void (*unpack_block)(unpacking), weight_format format, unpacking u, int cols) {
-    for (; u.col < cols; u.col += format.block_cols, u.block += format.block_bytes * PANEL_ROWS) {
-        NO_UNROLL for (u.first = 0; u.first < PANEL_ROWS; u.first += LANES) unpack_block(u);
+/* X(type, its function, then as in weight_formats: block_cols, scale_cols, code_bits) */
+#define EACH_INTEGER_TYPE(X)                                                                                           \
+    X(Q4, q4, 64, 32, 4)                                                                                               \
+    X(Q8, q8, 64, 32, 8)                                                                                               \
+    X(Q4_0, q4_0, 32, 32, 4)                                                                                           \
+    X(Q4_1, q4_1, 32, 32, 4)                                                                                           \
+    X(Q5_0, q5_0, 32, 32, 5)                                                                                           \
+    X(Q5_1, q5_1, 32, 32, 5)                                                                                           \
+    X(Q8_0, q8_0, 32, 32, 8) X(Q2_K, q2_k, 256, 16, 2) X(Q3_K, q3_k, 256, 16, 3) X(Q4_K, q4_k, 256, 32, 4)             \
+        X(Q5_K, q5_k, 256, 32, 5) X(Q6_K, q6_k, 256, 16, 6) X(IQ4_NL, iq4_nl, 32, 32, 8) X(IQ4_XS, iq4_xs, 256, 32, 8) \
+            X(MXFP4, mxfp4, 32, 32, 5)
+
+typedef void block_unpacker(unpacking u);
+
+/* Capitals are constants wherever these are inlined, so each type gets loops of its own. */
+INLINE void unpack_blocks(block_unpacker *UNPACK, int COLS, unpacking u, int block_bytes, int cols) {
+    for (; u.col < cols; u.col += COLS, u.block += block_bytes * PANEL_ROWS) {
+        NO_UNROLL for (u.first = 0; u.first < PANEL_ROWS; u.first += LANES) UNPACK(u);
     }
 }
 
 static void unpack(weight_tile *out, weight_type type, const uint8_t *panel_blocks, int groups) {
-    weight_format format = weight_formats[type];
     unpacking u = {.block = panel_blocks, .tile = out};
-    int cols = groups * GROUP_COLS;
+#define UNPACK_CASE(TYPE, name, cols, span, bits)                                                                      \
+    case WEIGHT_##TYPE:                                                                                                \
+        unpack_blocks(unpack_##name, cols, u, weight_formats[type].block_bytes, groups *GROUP_COLS);                   \
+        break;
     switch (type) {
-    case WEIGHT_Q4: unpack_blocks(unpack_q4, format, u, cols); break;
-    case WEIGHT_Q8: unpack_blocks(unpack_q8, format, u, cols); break;
-    case WEIGHT_Q4_0: unpack_blocks(unpack_q4_0, format, u, cols); break;
-    case WEIGHT_Q4_1: unpack_blocks(unpack_q4_1, format, u, cols); break;
-    case WEIGHT_Q5_0: unpack_blocks(unpack_q5_0, format, u, cols); break;
-    case WEIGHT_Q5_1: unpack_blocks(unpack_q5_1, format, u, cols); break;
-    case WEIGHT_Q8_0: unpack_blocks(unpack_q8_0, format, u, cols); break;
-    case WEIGHT_Q2_K: unpack_blocks(unpack_q2_k, format, u, cols); break;
-    case WEIGHT_Q3_K: unpack_blocks(unpack_q3_k, format, u, cols); break;
-    case WEIGHT_Q4_K: unpack_blocks(unpack_q4_k, format, u, cols); break;
-    case WEIGHT_Q5_K: unpack_blocks(unpack_q5_k, format, u, cols); break;
-    case WEIGHT_Q6_K: unpack_blocks(unpack_q6_k, format, u, cols); break;
-    case WEIGHT_IQ4_NL: unpack_blocks(unpack_iq4_nl, format, u, cols); break;
-    case WEIGHT_IQ4_XS: unpack_blocks(unpack_iq4_xs, format, u, cols); break;
-    case WEIGHT_MXFP4: unpack_blocks(unpack_mxfp4, format, u, cols); break;
+        EACH_INTEGER_TYPE(UNPACK_CASE)
+    default: break;
+    }
+}
+
+INLINE void block_products(block_unpacker *UNPACK, int COLS, int SPAN, int BITS, float *out, const uint8_t *block,
+                           int block_bytes, const input_group *x, int groups, lookahead ahead) {
+    for (unsigned col = 0; col < (unsigned)groups * GROUP_COLS;
+         col += (unsigned)COLS, block += block_bytes * PANEL_ROWS) {
+        unsigned within = COLS < GROUP_COLS ? col % GROUP_COLS : 0;
+        NO_UNROLL for (int first = 0; first < PANEL_ROWS; first += LANES) {
+            if (COLS > GROUP_COLS)
+                EACH (i, 4 / PANEL_VECTORS) prefetch_part(&ahead, 1);
+            else if (first % 16 == 0) prefetch_part(&ahead, 2 * GROUP_COLS / (unsigned)COLS);
+            const input_group *inputs = x + col / GROUP_COLS * TILE_TOKENS;
+            OPAQUE(inputs);
+            block_product p = {SPAN, BITS, .x = inputs};
+            UNPACK((unpacking){block, NULL, &p, first, within});
+            floats sums = f_load(out + first);
+            EACH (i, COLS / SPAN)
+                sums = add_span(SPAN, sums, widens_late(&p) ? dot_finish(p.dots[i], 0) : p.dots[i], p.scale[i],
+                                p.offset[i], p.x + i * SPAN / GROUP_COLS * TILE_TOKENS, within + (unsigned)(i * SPAN));
+            f_store(out + first, sums);
+        }
+    }
+}
+
+static void multiply_blocks(panel_sums *out, weight_type type, const uint8_t *panel_blocks, const input_group *x,
+                            int groups, lookahead ahead) {
+#define PRODUCT_CASE(TYPE, name, cols, span, bits)                                                                     \
+    case WEIGHT_##TYPE:                                                                                                \
+        block_products(unpack_##name, cols, span, bits, *out, panel_blocks, weight_formats[type].block_bytes, x,       \
+                       groups, ahead);                                                                                 \
+        break;
+    switch (type) {
+        EACH_INTEGER_TYPE(PRODUCT_CASE)
     default: break;
     }
 }

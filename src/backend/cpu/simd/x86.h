@@ -10,6 +10,9 @@
 #endif
 #define EACH(i, n) UNROLL for (int i = 0; i < (n); i++) /* NOLINT(bugprone-macro-parentheses) */
 
+/* Hides where a pointer leads. Or the compiler loads early what it will need again, and keeps it on the stack. */
+#define OPAQUE(pointer) __asm__ volatile("" : "+r"(pointer))
+
 enum { VECTOR_BYTES = 4 * LANES, PANEL_VECTORS = PANEL_ROWS / LANES };
 
 INLINE floats f_all(float x) { return X86(set1_ps)(x); }
@@ -59,8 +62,11 @@ INLINE int32_t dot_start_from(int first_pair, int second_pair) { return first_pa
 enum { WIDE_DOTS = 0 };
 INLINE ints dot_begin(ints weights, ints inputs) { return X86(maddubs_epi16)(weights, inputs); }
 INLINE ints dot_add(ints sums, ints weights, ints inputs) {
-    sums = X86(add_epi16)(sums, dot_begin(weights, inputs));
-    __asm__("" : "+v"(sums)); /* or the compiler reorders the sums and runs out of registers */
+    /* With intrinsics, GCC reorders the sums, copies them around and runs out of registers. */
+    ints products;
+    __asm__ volatile("vpmaddubsw %3, %2, %1\n\tvpaddw %1, %0, %0"
+                     : "+v"(sums), "=&v"(products)
+                     : "v"(weights), "v"(inputs));
     return sums;
 }
 INLINE ints dot_finish(ints sums, int shift) { return X86(madd_epi16)(sums, i_all(0x10001 << shift)); }
@@ -68,3 +74,10 @@ INLINE int32_t dot_start_from(int first_pair, int second_pair) {
     return (int32_t)((uint32_t)second_pair << 16 | (uint16_t)first_pair);
 }
 #endif
+
+/* sums += the finished product of one step. */
+INLINE ints dot_add_widened(ints sums, ints weights, ints inputs, int shift) {
+    sums = i_add(sums, dot_finish(dot_begin(weights, inputs), shift));
+    __asm__ volatile("" : "+v"(sums));
+    return sums;
+}
