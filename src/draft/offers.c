@@ -53,9 +53,11 @@ void trust_init(trust *t) {
     }
 }
 
+/* NOLINTBEGIN(bugprone-macro-parentheses) */
 #define EACH_CHILD(child, o, parent)                                                                                   \
     for (offer *child = (o)->nodes + (o)->nodes[parent].first_child; child != (o)->nodes;                              \
-         child = (o)->nodes + child->next_sibling) /* NOLINT(bugprone-macro-parentheses) */
+         child = (o)->nodes + child->next_sibling)
+/* NOLINTEND(bugprone-macro-parentheses) */
 
 void trust_weigh(const trust *t, offers *o, int parent) {
     const belief *b = &t->weights[o->nodes[parent].question != NO_QUESTION];
