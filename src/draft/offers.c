@@ -31,14 +31,17 @@ offer *offers_add(offers *o, int parent, int32_t token, source from) {
     return &o->nodes[child];
 }
 
-/* Where learning starts: each weight, and how far from it the truth may be. */
+/* Where learning starts: each weight without and with an answer, and how far from it the truth may be. The weights were
+ * fitted to SmolLM2-1.7B and 135M on bench/prompts.jsonl. Other drafters may be far better or worse. */
 static const struct {
     float mean, spread;
-} first_beliefs[2][N_EVIDENCE] = {
-    /* clang-format off */
-    {{-3, .4f}, {0.5f, .4f}, {1.2f, .2f}, {.3f, .2f}, {.3f, .15f}, {1.5f, .4f}, {.6f, .15f}, {.6f, .2f}, {0, 0}, {0, 0}, {0, .1f}, {.4f, .2f}},
-    {{2.2f, 1.2f}, {0, .3f}, {.6f, .2f}, {0, .2f}, {0, .15f}, {.3f, .3f}, {.1f, .1f}, {.2f, .2f}, {1, .3f}, {0, .3f}, {0, .3f}, {0, .2f}},
-    /* clang-format on */
+} first_beliefs[N_EVIDENCE][2] = {
+    [EVIDENCE_ANY] = {{-1.1f, 0.3f}, {3.7f, 1.2f}},     [LOOKUP_OFFERED] = {{0.35f, 0.3f}, {0.3f, 0.3f}},
+    [LOOKUP_LENGTH] = {{1.2f, 0.15f}, {0.35f, 0.2f}},   [LOOKUP_SHARE] = {{0.35f, 0.1f}, {0.5f, 0.1f}},
+    [LOOKUP_COUNT] = {{-0.1f, 0.1f}, {0.15f, 0.1f}},    [RECYCLED_OFFERED] = {{0.3f, 0.2f}, {0.3f, 0.2f}},
+    [RECYCLED_SHARE] = {{0.4f, 0.08f}, {0.05f, 0.08f}}, [RECYCLED_SUPPORT] = {{0.15f, 0.1f}, {0.35f, 0.1f}},
+    [DRAFTER_SHARE] = {{0, 0}, {1.1f, 0.25f}},          [DRAFTER_BEST_SHARE] = {{0, 0}, {1.8f, 0.3f}},
+    [EVIDENCE_DEPTH] = {{0.15f, 0.1f}, {0, 0.3f}},      [EVIDENCE_LUCK] = {{0.3f, 0.15f}, {-0.2f, 0.15f}},
 };
 
 void trust_init(trust *t) {
@@ -46,8 +49,8 @@ void trust_init(trust *t) {
         belief *b = &t->priors[answered];
         *b = (belief){.n = N_EVIDENCE};
         for (int i = 0; i < N_EVIDENCE; i++) {
-            b->mean[i] = first_beliefs[answered][i].mean;
-            b->covariance[i][i] = pow(first_beliefs[answered][i].spread, 2);
+            b->mean[i] = first_beliefs[i][answered].mean;
+            b->covariance[i][i] = pow(first_beliefs[i][answered].spread, 2);
         }
         t->weights[answered] = *b;
     }

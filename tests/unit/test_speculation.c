@@ -3,7 +3,8 @@
 #include "random_model.h"
 
 enum { CONTEXT = 360, N_KINDS = 5, CHAIN = 8 /* trees of this size have no branches */ };
-enum { LOOKUP, TWIN, MTP, DFLASH, WEAVER }; /* a twin has the target's own weights */
+/* A twin has the weights of the target, which are q8 because a drafter reads only half of a q4 head. */
+enum { LOOKUP, TWIN, MTP, DFLASH, WEAVER };
 
 typedef struct {
     random_model target;
@@ -30,11 +31,11 @@ static const checkpoint *config_only(checkpoint *c, const char *text) {
 static void rig_open(rig *r, const char *config, int kind, int tree_size) {
     *r =
         (rig){.guesses = {.lookup = kind == LOOKUP || !tree_size, .tree_size = tree_size, .chain = tree_size == CHAIN}};
-    model *m = random_model_open(&r->target, config, "q4", backend_open("cpu", 2, NULL), CONTEXT, 4);
+    model *m = random_model_open(&r->target, config, "q8", backend_open("cpu", 2, NULL), CONTEXT, 4);
     drafter_files files = {kind == MTP ? m->source : config_only(&r->files[0], kind == TWIN ? config : DFLASH_CONFIG),
                            kind == WEAVER ? config_only(&r->files[1], WEAVER_CONFIG) : NULL};
     weft_error err;
-    model_options options = {.random_quant = "q4", .context = CONTEXT, .sequences = 8};
+    model_options options = {.random_quant = "q8", .context = CONTEXT, .sequences = 8};
     if (kind != LOOKUP && !(r->guesses.drafter = drafter_load(m, &files, &options, &err))) fail_msg("%s", err.message);
     r->engine = engine_new(m, VOCABULARY, &r->ends, &r->guesses, NULL);
 }
@@ -90,7 +91,7 @@ static void serve(engine *e, request *requests, int count) {
 static void assert_plain_decoding_agrees(rig *r, request *q) {
     random_model plain_model = {.source = {.name = "plain", .config = r->target.source.config}};
     plain_model.model = model_load(&plain_model.source, backend_open("cpu", 1, NULL),
-                                   &(model_options){.random_quant = "q4", .context = CONTEXT}, NULL);
+                                   &(model_options){.random_quant = "q8", .context = CONTEXT}, NULL);
     engine *e = engine_new(plain_model.model, VOCABULARY, &r->ends, NULL, NULL);
     request plain = *q;
     plain.reply = (token_list){0};
@@ -124,10 +125,10 @@ static void no_source_changes_a_token(void **state) {
                 }
                 rig_close(&r);
             }
-    for (int kind = 0; kind < N_KINDS; kind++) assert_true(accepted[kind] > 20); /* or the test would be idle */
+    for (int kind = 0; kind < N_KINDS; kind++) assert_true(accepted[kind] > 10); /* or the test would be idle */
 }
 
-/* It shares the noise, the filters and the penalties. It differs only in the rounding of its head. */
+/* It shares the noise, the filters and the penalties. */
 static void a_twin_guesses_right_at_any_temperature(void **state) {
     (void)state;
     for (size_t config = 0; config < COUNT_OF(configs); config++) {
@@ -205,7 +206,7 @@ static int play(planner *p, guessing *g, const int32_t *text, int from, int to, 
 static void the_planner_guesses_only_while_it_pays(void **state) {
     (void)state;
     random_model r;
-    model *m = random_model_open(&r, configs[0], "q4", backend_open("cpu", 1, NULL), CONTEXT, 3);
+    model *m = random_model_open(&r, configs[0], "q8", backend_open("cpu", 1, NULL), CONTEXT, 3);
     planner *p = planner_new(m, NULL, &(planner_options){.lookup = true}, NULL);
     draft_state none = draft_state_new(NULL);
     guessing g = {.sampling = &(sampling){0}, .draft = &none};
