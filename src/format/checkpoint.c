@@ -5,14 +5,28 @@
 
 #include <stdlib.h>
 #include <string.h>
+#include <sys/mman.h>
+
+static bool make_room_for_file(checkpoint *c) {
+    mapping *files = realloc(c->files, (c->n_files + 1) * sizeof *files);
+    if (files) c->files = files;
+    return files;
+}
 
 bool checkpoint_map(checkpoint *c, const char *name, mapping *out, weft_error *err) {
-    mapping *files = realloc(c->files, (c->n_files + 1) * sizeof *files);
-    if (!files) return FAIL_MEMORY(err);
-    c->files = files;
+    if (!make_room_for_file(c)) return FAIL_MEMORY(err);
     if (!file_map(out, name, err)) return false;
-    files[c->n_files++] = *out;
+    c->files[c->n_files++] = *out;
     return file_check_not_placeholder(name, out->data, out->size, err);
+}
+
+/* Shared, because private pages would be lost to system_forget_mapped. */
+void *checkpoint_reserve(checkpoint *c, size_t size) {
+    if (!make_room_for_file(c)) return NULL;
+    void *data = mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
+    if (data == MAP_FAILED) return NULL;
+    c->files[c->n_files++] = (mapping){data, size};
+    return data;
 }
 
 tensor *checkpoint_add(checkpoint *c, size_t count) {

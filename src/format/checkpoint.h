@@ -46,6 +46,8 @@ const tensor *checkpoint_find(const checkpoint *c, const char *name);
 checkpoint *checkpoint_new(const char *name, weft_error *err);
 /* For the readers: maps one more file, which stays mapped until the checkpoint closes. */
 bool checkpoint_map(checkpoint *c, const char *name, mapping *out, weft_error *err);
+/* For the readers: memory for tensors that they compute, which behaves as a mapped file does. NULL if there is none. */
+void *checkpoint_reserve(checkpoint *c, size_t size);
 /* For the readers: room for `count` more tensors, zeroed and already counted. NULL when memory runs out. */
 tensor *checkpoint_add(checkpoint *c, size_t count);
 /* For the readers: readies the tensors for checkpoint_find. Fails if there are none, or two of one name. */

@@ -1,5 +1,9 @@
 #include "format/speculator.h"
 
+#include "format/pth.h"
+#include "format/rename.h"
+#include "format/uzu.h"
+
 #include <string.h>
 
 bool is_dflash_config(const json *config) {
@@ -11,12 +15,54 @@ bool is_dflash_config(const json *config) {
 
 bool is_weaver_config(const json *config) { return json_get(config, "d_rank"); }
 
-checkpoint *speculator_open(const char *name, speculator_part part, weft_error *err) {
-    checkpoint *c = checkpoint_open(name, err);
-    if (!c || is_weaver_config(c->config) == (part == PART_WEAVER)) return c;
+bool is_speculator_config(const json *config) {
+    return is_dflash_config(config) || is_weaver_config(config) || is_uzu_config(config);
+}
+
+static checkpoint *open_pth(const char *name, weft_error *err) {
+    checkpoint *c = checkpoint_new(name, err);
+    mapping file;
+    if (c && checkpoint_map(c, name, &file, err) && (pth_parse(c, file, err) || FAIL_IN(err, "%s", name)) &&
+        checkpoint_sort(c, err))
+        return c;
     checkpoint_close(c);
-    error_set(err, WEFT_ERR_ARGUMENT, "%s is %s Weaver; name a DFlash drafter, a comma, and then its Weaver", name,
-              part == PART_WEAVER ? "not a" : "a");
+    return NULL;
+}
+
+path speculator_place(const char *name) {
+    return path_format("%s%s", name, uzu_has_speculator(name) ? "/" UZU_FOLDER : "");
+}
+
+checkpoint *speculator_open_as_stored(const char *name, weft_error *err) {
+    return is_file(name) && is_pth_name(name) ? open_pth(name, err) : checkpoint_open(speculator_place(name).text, err);
+}
+
+static const new_name block_names[] = {{"norm_attn", {"input_layernorm"}},
+                                       {"qkv_proj", {"self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"}},
+                                       {"q_proj", {"self_attn.q_proj"}},
+                                       {"k_proj", {"self_attn.k_proj"}},
+                                       {"v_proj", {"self_attn.v_proj"}},
+                                       {"o_proj", {"self_attn.o_proj"}},
+                                       {"norm_mlp", {"post_attention_layernorm"}},
+                                       {"gate_up_proj", {"mlp.gate_proj", "mlp.up_proj"}},
+                                       {"down_proj", {"mlp.down_proj"}},
+                                       {"fc1", {"mlp.gate_proj"}},
+                                       {"fc2", {"mlp.down_proj"}},
+                                       {0}};
+
+static bool translate(checkpoint *c, speculator_part part, weft_error *err) {
+    if (is_uzu_config(c->config)) return uzu_translate(c, part, err);
+    if (is_weaver_config(c->config) != (part == PART_WEAVER))
+        return FAIL(err, WEFT_ERR_ARGUMENT, "%s is %s Weaver; name a DFlash drafter, a comma, and then its Weaver",
+                    c->name, part == PART_WEAVER ? "not a" : "a");
+    return part == PART_DRAFTER || !c->n_tensors ||
+           rename_tensors(c, &(renaming){&(new_name){0}, "blocks", block_names, 1}, err);
+}
+
+checkpoint *speculator_open(const char *name, speculator_part part, weft_error *err) {
+    checkpoint *c = speculator_open_as_stored(name, err);
+    if (!c || translate(c, part, err)) return c;
+    checkpoint_close(c);
     return NULL;
 }
 

@@ -6,13 +6,18 @@
 /* Whether the config is DFlash's, or that of one of its lookalikes. */
 bool is_dflash_config(const json *config);
 bool is_weaver_config(const json *config);
-static inline bool is_speculator_config(const json *config) {
-    return is_dflash_config(config) || is_weaver_config(config);
-}
+/* Either, or both in Uzu's layout. */
+bool is_speculator_config(const json *config);
+
+/* `name`, or if that is a model folder of Uzu's, its speculator. */
+path speculator_place(const char *name);
+
+/* As checkpoint_open, but also for a .pth file and for such a folder. */
+checkpoint *speculator_open_as_stored(const char *name, weft_error *err);
 
 typedef enum { PART_DRAFTER, PART_WEAVER } speculator_part;
 
-/* As checkpoint_open. A drafter gets DFlash's published names and config keys, whatever its own layout.
+/* The same, translated. A drafter gets DFlash's published names and config keys, whatever its own layout.
  * A Weaver gets the names and keys of its .pth file, except that its blocks look like Llama's layers:
  * layers.N.{input_layernorm, post_attention_layernorm, self_attn.{q,k,v,o}_proj, mlp.{gate,up,down}_proj}, where the
  * first generation has no up_proj. */

@@ -41,7 +41,7 @@ double convert_expected_seconds(uint64_t parameters, const convert_options *opti
 
 checkpoint *convert_open(const char *source, const convert_options *options, weft_error *err) {
     return options->target ? speculator_open(source, options->dflash ? PART_WEAVER : PART_DRAFTER, err)
-                           : checkpoint_open(source, err);
+                           : speculator_open_as_stored(source, err);
 }
 
 short_text convert_form(const convert_options *options) {

@@ -1,7 +1,9 @@
 #include "store/converted.h"
 
 #include "base/lock.h"
+#include "format/speculator.h"
 #include "store/calibration.h"
+#include "store/hub.h"
 
 #include <dirent.h>
 #include <errno.h>
@@ -26,9 +28,13 @@ static path models_folder(void) {
 }
 
 static path model_folder(const origin *from) {
-    const char *name = from->name.text, *last = strrchr(name, '/') + 1;
-    if (name[0] != '/') return path_format("%s/%.*s--%s", models_folder().text, (int)(last - name - 1), name, last);
-    return path_format("%s/folder-%016" PRIx64, models_folder().text, hash_bytes(name, strlen(name)));
+    const char *name = from->name.text;
+    if (name[0] == '/')
+        return path_format("%s/folder-%016" PRIx64, models_folder().text, hash_bytes(name, strlen(name)));
+    path key = from->name;
+    for (const char *slash; (slash = strchr(key.text, '/'));)
+        key = path_format("%.*s--%s", (int)(slash - key.text), key.text, slash + 1);
+    return path_format("%s/%s", models_folder().text, key.text);
 }
 
 static short_text mark_of(uint64_t hash) {
@@ -37,10 +43,13 @@ static short_text mark_of(uint64_t hash) {
     return mark;
 }
 
-origin origin_of_hub(const char *name, const char *snapshot) {
+origin origin_of_hub(const char *name, const char *files) {
     origin from = {.name = path_format("%s", name)};
-    const char *commit = snapshot ? strrchr(snapshot, '/') + 1 : NULL;
-    if (commit) from.mark = mark_of(hash_bytes(commit, strlen(commit)));
+    if (!files) return from;
+    size_t inside = hub_file_of(name) ? 1 + strlen(hub_file_of(name)) : 0;
+    path snapshot = path_format("%.*s", (int)(strlen(files) - inside), files);
+    const char *commit = strrchr(snapshot.text, '/') + 1;
+    from.mark = mark_of(hash_bytes(commit, strlen(commit)));
     return from;
 }
 
@@ -74,8 +83,10 @@ static uint64_t hash_file_facts(const struct stat *file) {
     return hash_bytes(facts, sizeof facts);
 }
 
-origin origin_of_folder(const char *folder) {
-    origin from = {.name = absolute_path(folder)};
+origin origin_of_folder(const char *given) {
+    origin from = {.name = absolute_path(given)};
+    path place = speculator_place(given);
+    const char *folder = place.text;
     struct stat file;
     if (stat(folder, &file) == 0 && S_ISREG(file.st_mode)) from.mark = mark_of(hash_file_facts(&file));
     DIR *list = opendir(folder);

@@ -10,9 +10,10 @@ typedef struct {
     short_text mark; /* changes when the source's files do; empty if they are not at hand */
 } origin;
 
-origin origin_of_hub(const char *name, const char *snapshot);
+/* `files` are as hub_find gives them, or NULL. */
+origin origin_of_hub(const char *name, const char *files);
 /* The folder need not exist any more. */
-origin origin_of_folder(const char *folder);
+origin origin_of_folder(const char *given);
 
 /* Sets the conversion's folder, and tells whether it is there and up to date. */
 bool converted_find(const origin *from, const char *quant, path *folder);

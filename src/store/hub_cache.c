@@ -2,6 +2,7 @@
 
 #include "base/lock.h"
 #include "format/gguf.h"
+#include "format/pth.h"
 #include "store/hub.h"
 #include "store/hub_settings.h"
 #include "store/hub_tags.h"
@@ -102,24 +103,41 @@ static const char *next_entry(DIR *folder) {
 typedef struct {
     const char *files[MAX_GGUF_FILES];
     size_t count;
-} gguf_list;
+} file_list;
 
-static void gather_ggufs(const char *name, int depth, arena *memory, gguf_list *list) {
+static void gather_files(const char *name, int depth, bool (*wanted)(const char *), arena *memory, file_list *list) {
     DIR *folder = depth < MAX_FOLDER_DEPTH ? opendir(name) : NULL;
     for (const char *entry; list->count < MAX_GGUF_FILES && (entry = next_entry(folder));) {
         path child = path_format("%s/%s", name, entry);
-        if (is_folder(child.text)) gather_ggufs(child.text, depth + 1, memory, list);
-        else if (gguf_is_model(entry) &&
+        if (is_folder(child.text)) gather_files(child.text, depth + 1, wanted, memory, list);
+        else if (wanted(entry) &&
                  (list->files[list->count] = arena_copy(memory, child.text, strlen(child.text))))
             list->count++;
     }
     if (folder) closedir(folder);
 }
 
-/* The first parts of the GGUF models of every revision: fetching one tag must not lose those fetched before. */
-static void cached_ggufs(const char *name, arena *memory, gguf_list *list) {
+static path snapshots_folder(const char *name) { return path_format("%s/snapshots", cache_model_folder(name).text); }
+
+/* Of every revision: fetching one file must not lose those fetched before. */
+static void cached_files(const char *name, bool (*wanted)(const char *), arena *memory, file_list *list) {
     list->count = 0;
-    gather_ggufs(path_format("%s/snapshots", cache_model_folder(name).text).text, 0, memory, list);
+    gather_files(snapshots_folder(name).text, 0, wanted, memory, list);
+}
+
+/* The hub name of a file in one of the repository's snapshots. */
+static path name_of_file(const char *name, const char *file) {
+    const char *inside = strchr(file + strlen(snapshots_folder(name).text) + 1, '/');
+    return path_format("%s%s", hub_repository(name).text, inside ? inside : "/");
+}
+
+static bool find_file(const char *name, const char *snapshot, arena *memory, path *file) {
+    file_list list;
+    cached_files(name, is_pth_name, memory, &list);
+    *file = path_format("%s/%s", snapshot, hub_file_of(name));
+    for (size_t i = 0; i < list.count && !is_file(file->text); i++)
+        if (!strcmp(name_of_file(name, list.files[i]).text, name)) *file = path_format("%s", list.files[i]);
+    return is_file(file->text);
 }
 
 /* Whether every part is there. Adds the sizes of those that are. */
@@ -135,8 +153,8 @@ static bool measure_gguf(const char *first, uint64_t *total) {
 
 /* Prefers the revision in use. */
 static bool find_gguf(const char *name, const char *snapshot, arena *memory, path *file) {
-    gguf_list list, whole = {.count = 0};
-    cached_ggufs(name, memory, &list);
+    file_list list, whole = {.count = 0};
+    cached_files(name, gguf_is_model, memory, &list);
     for (int wanted = true; wanted >= false; wanted--)
         for (size_t i = 0; i < list.count; i++)
             if ((strncmp(list.files[i], snapshot, strlen(snapshot)) == 0) == wanted &&
@@ -159,6 +177,11 @@ bool hub_find(const char *name, hub_extent extent, path *files) {
     bool found;
     if (hub_tag(name)) {
         found = find_gguf(name, snapshot.text, &memory, files);
+    } else if (hub_file_of(name)) {
+        found = find_file(name, snapshot.text, &memory, files);
+    } else if (extent == HUB_WHOLE && uzu_has_speculator(snapshot.text)) {
+        found = holds(snapshot.text, SPECULATOR_WEIGHTS_FILE);
+        if (found) *files = snapshot;
     } else {
         found = is_lowercase_hex(commit, COMMIT_DIGITS) &&
                 holds_companions(folder.text, commit, snapshot.text, &memory) &&
@@ -210,8 +233,8 @@ static bool add_model(const char *name, uint64_t size, arena *memory, bytes *mod
 
 /* One for each tag, with the size of its largest revision, which is taken off `rest`. */
 static bool add_ggufs(const char *name, uint64_t *rest, arena *memory, bytes *models) {
-    gguf_list list;
-    cached_ggufs(name, memory, &list);
+    file_list list;
+    cached_files(name, gguf_is_model, memory, &list);
     for (size_t i = 0; i < list.count; i++) {
         path tag = gguf_tag_among(list.files[i], list.files, list.count);
         if (gguf_with_tag(tag.text, list.files, list.count) != list.files[i]) continue;
@@ -227,6 +250,20 @@ static bool add_ggufs(const char *name, uint64_t *rest, arena *memory, bytes *mo
     return true;
 }
 
+/* Likewise one for each .pth file. */
+static bool add_files(const char *name, uint64_t *rest, arena *memory, bytes *models) {
+    file_list list;
+    cached_files(name, is_pth_name, memory, &list);
+    for (size_t i = 0; i < list.count; i++) {
+        path named = name_of_file(name, list.files[i]), file;
+        if (!hub_find(named.text, HUB_WHOLE, &file) || strcmp(file.text, list.files[i]) != 0) continue;
+        uint64_t size = (uint64_t)cache_file_size(file.text);
+        *rest -= MIN(*rest, size);
+        if (!add_model(named.text, size, memory, models)) return false;
+    }
+    return true;
+}
+
 static bool add_repository(const char *entry, arena *memory, bytes *models) {
     if (strncmp(entry, MODEL_PREFIX, strlen(MODEL_PREFIX)) != 0) return true;
     const char *owner = entry + strlen(MODEL_PREFIX), *dashes = strstr(owner, "--");
@@ -234,7 +271,7 @@ static bool add_repository(const char *entry, arena *memory, bytes *models) {
     path name = path_format("%.*s/%s", (int)(dashes - owner), owner, dashes + 2);
     if (!hub_name_valid(name.text)) return true;
     survey found = survey_repository(cache_model_folder(name.text).text);
-    return add_ggufs(name.text, &found.bytes, memory, models) &&
+    return add_ggufs(name.text, &found.bytes, memory, models) && add_files(name.text, &found.bytes, memory, models) &&
            (!(found.has_weights || found.has_partial_file) || add_model(name.text, found.bytes, memory, models));
 }
 
@@ -308,20 +345,29 @@ static bool fail_absent(const char *name, weft_error *err) {
 
 static bool remove_gguf(const char *name, const char *folder, weft_error *err) {
     arena memory = {0};
-    gguf_list list;
-    cached_ggufs(name, &memory, &list);
+    file_list list;
+    cached_files(name, gguf_is_model, &memory, &list);
     bool ok = gguf_with_tag(hub_tag(name), list.files, list.count) || fail_absent(name, err);
     for (size_t i = 0; ok && i < list.count; i++)
         if (gguf_has_tag(list.files[i], hub_tag(name)))
             for (int part = gguf_part_of(list.files[i]).count; ok && part >= 1; part--)
                 ok = remove_file(folder, gguf_part_name(list.files[i], part).text, err);
     arena_free(&memory);
-    survey left = survey_repository(folder);
-    return ok && (left.bytes || left.has_partial_file || remove_repository(folder, err));
+    return ok;
+}
+
+static bool remove_named_file(const char *name, const char *folder, weft_error *err) {
+    path file;
+    bool ok = hub_find(name, HUB_WHOLE, &file) || fail_absent(name, err);
+    while (ok && hub_find(name, HUB_WHOLE, &file)) ok = remove_file(folder, file.text, err);
+    return ok;
 }
 
 bool hub_remove(const char *name, weft_error *err) {
     if (!hub_name_valid(name) || !is_folder(cache_model_folder(name).text)) return fail_absent(name, err);
     path folder = cache_model_folder(name);
-    return hub_tag(name) ? remove_gguf(name, folder.text, err) : remove_repository(folder.text, err);
+    if (!hub_tag(name) && !hub_file_of(name)) return remove_repository(folder.text, err);
+    if (!(hub_tag(name) ? remove_gguf : remove_named_file)(name, folder.text, err)) return false;
+    survey left = survey_repository(folder.text);
+    return left.bytes || left.has_partial_file || remove_repository(folder.text, err);
 }

@@ -8,8 +8,7 @@
  *     .locks/models--OWNER--NAME/HASH.lock         held while that blob is written */
 #pragma once
 
-#include "base/file.h"
-#include "base/json.h"
+#include "format/uzu.h"
 
 enum { COMMIT_DIGITS = 40, SHA1_DIGITS = 40, SHA256_DIGITS = 64 };
 
@@ -17,6 +16,8 @@ enum { COMMIT_DIGITS = 40, SHA1_DIGITS = 40, SHA256_DIGITS = 64 };
 #define TOKENIZER_FILE "tokenizer.json"
 #define SINGLE_WEIGHTS_FILE "model.safetensors"
 #define SHARD_INDEX_FILE "model.safetensors.index.json"
+#define SPECULATOR_CONFIG_FILE UZU_FOLDER "/" CONFIG_FILE
+#define SPECULATOR_WEIGHTS_FILE UZU_FOLDER "/" SINGLE_WEIGHTS_FILE
 
 /* The files beside the config and the weights that weft reads when a model has them. */
 typedef struct {

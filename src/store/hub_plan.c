@@ -222,6 +222,12 @@ static bool fail_no_weights(const hub_download *plan, weft_error *err) {
     const char *files[MAX_GGUF_FILES];
     size_t count = list_ggufs(plan, files);
     if (count) return fail_tag(plan, files, count, err);
+    for (size_t i = 0; i < plan->n_listed; i++) {
+        path named = path_format("%s/%s", plan->name, plan->listed[i].name);
+        if (hub_name_valid(named.text))
+            return FAIL(err, WEFT_ERR_UNSUPPORTED, "%s has no safetensors weights; for a Weaver, name its file, as in %s",
+                        plan->name, named.text);
+    }
     const char *cure = "choose a model that has " SINGLE_WEIGHTS_FILE " or its shards";
     if (plan_lookup(plan, "adapter_config.json")) cure = "it is an adapter, so merge it into its base model first";
     else if (lists_suffix(plan, ".bin")) cure = "save it again with transformers, and give weft that folder";
@@ -241,15 +247,32 @@ static bool choose_text(hub_download *plan, weft_error *err) {
                  : FAIL(err, WEFT_ERR_UNSUPPORTED, "%s has no " TOKENIZER_FILE "; choose a model that has", plan->name);
 }
 
+static bool choose_speculator(hub_download *plan, weft_error *err) {
+    hub_file *config = plan_lookup(plan, SPECULATOR_CONFIG_FILE);
+    checkpoint *c = plan->preview;
+    choose(plan, config, false);
+    return (c->config = read_json_file(plan, config, &c->memory, err)) &&
+           choose_shard(plan, SPECULATOR_WEIGHTS_FILE, err);
+}
+
+static bool choose_named_file(hub_download *plan, weft_error *err) {
+    hub_file *file = plan_lookup(plan, plan->file);
+    choose(plan, file, true);
+    return file || FAIL(err, WEFT_ERR_NOT_FOUND, "%s has no file %s; check the name", plan->name, plan->file);
+}
+
 static bool choose_safetensors(hub_download *plan, weft_error *err) {
     hub_file *config = plan_lookup(plan, CONFIG_FILE), *single = plan_lookup(plan, SINGLE_WEIGHTS_FILE),
              *index = plan_lookup(plan, SHARD_INDEX_FILE);
+    bool speculator = plan_lookup(plan, SPECULATOR_CONFIG_FILE);
+    if (!single && !index && !speculator) return fail_no_weights(plan, err);
+    checkpoint *c = plan->preview = checkpoint_new(plan->name, err);
+    if (!c || (config && !(c->config = read_json_file(plan, config, &c->memory, err)))) return false;
+    if (speculator && is_uzu_model_config(c->config)) return choose_speculator(plan, err);
     if (!single && !index) return fail_no_weights(plan, err);
     if (!config)
         return FAIL(err, WEFT_ERR_UNSUPPORTED, "%s has no " CONFIG_FILE "; choose a model in the transformers layout",
                     plan->name);
-    checkpoint *c = plan->preview = checkpoint_new(plan->name, err);
-    if (!c || !(c->config = read_json_file(plan, config, &c->memory, err))) return false;
     choose_companions(plan);
     choose(plan, config, false);
     choose(plan, single, true);
@@ -270,6 +293,7 @@ static bool check_hashes(const hub_download *plan, weft_error *err) {
 
 static bool choose_files(hub_download *plan, hub_extent extent, weft_error *err) {
     if (plan->tag) return choose_gguf(plan, err);
+    if (plan->file) return choose_named_file(plan, err);
     return extent == HUB_TEXT ? choose_text(plan, err) : choose_safetensors(plan, err);
 }
 
@@ -285,6 +309,7 @@ bool hub_plan(const char *name, hub_extent extent, hub_download **out, weft_erro
     const char *whole = keep(plan, name);
     plan->name = keep(plan, hub_repository(name).text);
     plan->tag = whole ? hub_tag(whole) : NULL;
+    plan->file = whole ? hub_file_of(whole) : NULL;
     plan->http = (whole && plan->name) || FAIL_MEMORY(err) ? http_open(plan->name, err) : NULL;
     if (!plan->http || !read_commit(plan, err) || !read_listing(plan, err) || !choose_files(plan, extent, err) ||
         !check_hashes(plan, err)) {

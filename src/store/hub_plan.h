@@ -13,8 +13,8 @@ typedef struct {
 
 struct hub_download {
     arena memory;
-    const char *name, *commit; /* the name is without its tag */
-    const char *tag;
+    const char *name, *commit; /* the name is without its tag or file */
+    const char *tag, *file;
     http_client *http;
     checkpoint *preview;
     hub_file *listed; /* every file of the commit, by name */
