@@ -12,6 +12,7 @@ import pytest
 import scripted_model
 import tiny_gguf
 import tiny_models
+from mock_hub import MockHub
 
 PROGRAM = Path(os.environ.get("WEFT_BUILD", Path(__file__).parents[1] / "build")).resolve() / "weft"
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -61,6 +62,15 @@ class Weft:
 @pytest.fixture
 def weft(tmp_path):
     return Weft(tmp_path / "weft home")
+
+
+@pytest.fixture
+def hub(weft, tmp_path):
+    """Also points `weft` at it, with none of the user's own settings."""
+    with MockHub() as hub:
+        weft.env |= {key: None for key in os.environ if key.startswith(("HF_", "HUGGING", "XDG_"))}
+        weft.env |= {"HF_ENDPOINT": hub.url, "HF_HOME": tmp_path / "hf höme", "HOME": tmp_path, "no_proxy": "*"}
+        yield hub
 
 
 @pytest.fixture(scope="session")

@@ -12,7 +12,7 @@ PAGE_SIZE = 3
 
 
 def is_large(name):
-    return name.endswith((".safetensors", ".bin", ".gguf"))
+    return name.endswith((".safetensors", ".bin", ".gguf", ".pth"))
 
 
 def git_hash(data):
@@ -182,7 +182,8 @@ class MockHub:
 
 
 def repository_of(folder, **options):
-    return Repository({file.name: file.read_bytes() for file in sorted(folder.iterdir())}, **options)
+    files = [file for file in sorted(folder.rglob("*")) if file.is_file()]
+    return Repository({str(file.relative_to(folder)): file.read_bytes() for file in files}, **options)
 
 
 def describe_cache(cache):

@@ -2,7 +2,6 @@
 
 import fcntl
 import json
-import os
 import resource
 import shutil
 import signal
@@ -22,15 +21,6 @@ WEIGHTS = "model.safetensors"
 INDEX = "model.safetensors.index.json"
 SHARDS = ["model-00001-of-00002.safetensors", "model-00002-of-00002.safetensors"]
 RECORDED_CACHE = Path(__file__).parent / "fixtures" / "hub_cache.json"
-
-
-@pytest.fixture
-def hub(weft, tmp_path):
-    """Also points `weft` at it, with none of the user's own settings."""
-    with MockHub() as hub:
-        weft.env |= {key: None for key in os.environ if key.startswith(("HF_", "HUGGING", "XDG_"))}
-        weft.env |= {"HF_ENDPOINT": hub.url, "HF_HOME": tmp_path / "hf höme", "HOME": tmp_path, "no_proxy": "*"}
-        yield hub
 
 
 @pytest.fixture

@@ -8,35 +8,39 @@ import subprocess
 import numpy as np
 import pytest
 import tiny_drafters
+import tiny_models
 from conftest import PROGRAM
 from tiny_drafters import DFLASH, FIXTURES, MTP, NARROW, PTH, UZU, WEAVERS, write_dflash, write_weaver
 
 BOUND = 0.01  # the logits' deviation is 1; keys and values are rounded to f16
+RANKS = 12
 
 
 def ask(weft, model, draft, steps, quant="none"):
-    """The tokens and the logits of every answer."""
+    """Every answer, as pairs of a token and its logit."""
     call = [PROGRAM.with_name("draft_logits"), model, quant, str(draft)]
     done = subprocess.run(call, input=json.dumps(steps), capture_output=True, text=True, env=os.environ | weft.env)
     assert done.returncode == 0, done.stderr
-    answers = np.array([json.loads(line) for line in done.stdout.splitlines()])
-    return answers[..., 0].astype(int), answers[..., 1]
+    return [json.loads(line) for line in done.stdout.splitlines()]
 
 
 def errors(weft, model, draft, target, reference, quant="none"):
-    """For each answer and rank, the error of that token's logit; NaN if the reference did not keep the token."""
-    tokens, logits = ask(weft, model, draft, tiny_drafters.rounds(target)[0], quant)
-    recorded = np.load(FIXTURES / f"{reference}.npz")
-    same = tokens[:, :, None] == recorded["tokens"][:, None, :]
-    expected = np.where(same.any(axis=2), (same * recorded["logits"][:, None, :]).sum(axis=2), np.nan)
-    by_rank = recorded["logits"][:, : tokens.shape[1]]
-    return np.maximum(np.abs(logits - expected), np.abs(logits - by_rank))
+    """For each answer and rank, how far the logit is from the reference's for that token, and for that rank."""
+    ours, recorded, out = ask(weft, model, draft, tiny_drafters.rounds(target)[0], quant), load(reference), []
+    edges = recorded.get("edges", [()] * len(ours))
+    for answer, tokens, logits, edge in zip(ours, recorded["tokens"], recorded["logits"], edges, strict=True):
+        theirs = {token: logit for token, logit in zip(tokens, logits, strict=True) if token not in edge}
+        pairs = zip([pair for pair in answer if pair[0] not in edge][:RANKS], theirs.values(), strict=False)
+        out.append([max(abs(logit - theirs.get(token, np.inf)), abs(logit - at)) for (token, logit), at in pairs])
+    return np.array(out)
+
+
+def load(reference):
+    return dict(np.load(FIXTURES / f"{reference}.npz"))
 
 
 def check(*args):
-    worst = errors(*args).max()
-    print(f"largest error {worst:.4f}")
-    assert worst < BOUND
+    assert errors(*args).max() < BOUND
 
 
 @pytest.mark.parametrize("name", MTP)
@@ -78,3 +82,92 @@ def test_weaver_from_pth(weft, tiny, tmp_path, name):
 @pytest.mark.parametrize("inside", ["", "speculator"])
 def test_uzu(weft, tiny, name, inside):
     check(weft, tiny(NARROW), FIXTURES / name / inside, NARROW, name)
+
+
+# ---- Converted ----
+
+NEAR = {"q4": 0.7, "q8": 0.06}  # the median error, with the target converted too; a wrong drafter's is infinite
+
+
+def sources(own, tmp_path, name):
+    """Copies of a target and a drafter, the --draft that names them, and the rounds and reference that apply."""
+    if name in MTP:
+        return own(name), "mtp", name, f"mtp-{name}"
+    folder = tmp_path / "sources"
+    if name in UZU:
+        return own(NARROW), shutil.copytree(FIXTURES / name, folder), NARROW, name
+    dflash = WEAVERS[name].dflash if name in WEAVERS else name
+    draft = str(write_dflash(folder / "dflash", dflash))
+    if name in WEAVERS:
+        pth = name in PTH and shutil.copy(FIXTURES / f"{name}.pth", folder)
+        draft += f",{pth or write_weaver(folder / 'weaver', name)}"
+    return own(DFLASH[dflash].target), draft, DFLASH[dflash].target, name
+
+
+@pytest.mark.parametrize(
+    ("name", "quant"),
+    [
+        ("qwen35-tied", "q4"),
+        ("qwen35-tied", "q8"),
+        pytest.param("qwen35-moe", "q4", marks=pytest.mark.heavy),
+        ("causal", "q4"),
+        ("weaver-1", "q4"),
+        ("weaver-1-deep", "q8"),
+        ("weaver-2", "q4"),
+        ("uzu-quantised", "q4"),
+        ("uzu-older", "q8"),
+    ],
+)
+def test_conversions_stay_near_and_outlive_their_sources(weft, own, tmp_path, name, quant):
+    model, *rest = sources(own, tmp_path, name)
+    first = errors(weft, model, *rest, quant)
+    assert BOUND / 5 < np.median(first) < NEAR[quant]
+    converted = {file: file.read_bytes() for file in weft.home.glob("models/*/*/model.safetensors")}
+    assert len(converted) == (1 if name in MTP else 2 if name in DFLASH else 3)
+    assert all(f'proj.{quant}"'.encode() in data and b'proj.weight"' not in data for data in converted.values())
+    if name not in MTP:  # the drafter's own share of the error
+        parts = [file.parent for file in converted if not file.with_name("tokenizer.json").exists()]
+        draft = ",".join(map(str, sorted(parts, key=lambda part: part.name)))
+        alone = np.median(errors(weft, model, draft, *rest[1:]))
+        print("ALONE", name, quant, alone)
+        assert alone < NEAR[quant] / 2
+    shutil.rmtree(model)
+    shutil.rmtree(tmp_path / "sources", ignore_errors=True)
+    assert np.array_equal(errors(weft, model, *rest, quant), first)
+
+
+def test_a_changed_speculator_is_converted_again(weft, tiny, tmp_path):
+    folder = shutil.copytree(FIXTURES / "uzu-older", tmp_path / "uzu")
+    errors(weft, tiny(NARROW), folder, NARROW, "uzu-older", "q8")
+    shutil.copytree(FIXTURES / "uzu-plain", folder, dirs_exist_ok=True)
+    assert np.median(errors(weft, tiny(NARROW), folder, NARROW, "uzu-plain", "q8")) < NEAR["q8"]
+
+
+def test_format_1_stays_readable(weft, tiny):
+    """The folders are q8 conversions of "narrow" and "weaver-2". Never write them again."""
+    draft = f"{FIXTURES / 'format-1' / 'dflash'},{FIXTURES / 'format-1' / 'weaver'}"
+    assert np.median(errors(weft, tiny(NARROW), draft, NARROW, "weaver-2")) < NEAR["q8"] / 2
+
+
+# ---- The shortlist ----
+
+
+@pytest.mark.parametrize("quant", ["none", "q4"])
+@pytest.mark.parametrize("with_weaver", [False, True])
+def test_a_rare_token_can_be_guessed_once_the_text_has_it(weft, tmp_path, quant, with_weaver):
+    size, common = 13000, 8192
+    config = tiny_models.MODELS[NARROW].config | {"vocab_size": size, "max_position_embeddings": 4096}
+    model = tiny_models.write_model(tmp_path / "model", NARROW, tiny_models.Model(config))
+    draft = str(write_dflash(tmp_path / "dflash", "narrow", vocab_size=size))
+    draft += f",{write_weaver(tmp_path / 'weaver', 'weaver-2')}" * with_weaver
+
+    def guesses(text):
+        steps = [{"tokens": text[at : at + 200]} for at in range(0, len(text), 200)]
+        (answer,) = ask(weft, model, draft, [*steps, {"tokens": [5], "root": 6}], quant)
+        return {token for token, _ in answer}
+
+    rare = list(range(size - 1, common, -2))  # more than the ring holds
+    assert max(guesses(list(range(100, 700)))) < common
+    for text in (rare[:1500], rare):
+        guessed = {token for token in guesses(text) if token >= common}
+        assert guessed and guessed <= set(text[-2048:])

@@ -208,8 +208,9 @@ def rounds(target):
     return steps, text[: at + 1], asked
 
 
-def record(name, rows):
-    """Keeps the best tokens of each row of logits."""
+def record(name, rows, edges=None):
+    """Keeps the best tokens of each row of logits, and the tokens that a near tie could move into or out of its pool."""
     tokens = np.argsort(-np.array(rows), axis=1)[:, :KEPT]
     logits = np.take_along_axis(np.array(rows, np.float32), tokens, axis=1)
-    np.savez_compressed(FIXTURES / f"{name}.npz", tokens=tokens.astype(np.int16), logits=logits)
+    more = {"edges": np.array(edges, np.int16)} if edges else {}
+    np.savez_compressed(FIXTURES / f"{name}.npz", tokens=tokens.astype(np.int16), logits=logits, **more)

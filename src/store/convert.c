@@ -44,10 +44,21 @@ checkpoint *convert_open(const char *source, const convert_options *options, wef
                            : speculator_open_as_stored(source, err);
 }
 
-short_text convert_form(const convert_options *options) {
+static short_text form_of(const char *quant, const char *suffix) {
     short_text form;
-    snprintf(form.text, sizeof form.text, "%s%s", options->quant, options->dflash ? "-weaver" : "");
+    snprintf(form.text, sizeof form.text, "%s%s", quant, suffix);
     return form;
+}
+
+short_text weaver_form(const char *quant) { return form_of(quant, "-weaver"); }
+
+short_text convert_form(const convert_options *options) {
+    return options->dflash ? weaver_form(options->quant) : form_of(options->quant, "");
+}
+
+bool check_not_drafter(const checkpoint *files, const char *name, weft_error *err) {
+    return !is_speculator_config(files->config) ||
+           FAIL(err, WEFT_ERR_ARGUMENT, "%s is a drafter, which needs its target; use `weft run MODEL --draft`", name);
 }
 
 /* ---- Watching the inputs ---- */
@@ -377,6 +388,7 @@ static bool load_drafter(converter *c, const checkpoint *files) {
 
 static bool load_model(converter *c, const checkpoint *files, backend *device) {
     weft_error why;
+    if (!check_not_drafter(files, files->name, c->err)) return false;
     if (!(c->model = c->parts[0] = model_load(files, device, &watched, c->err))) return false;
     if (!has_mtp_head(files)) return true;
     c->drafter = drafter_load(c->model, &(drafter_files){files, NULL}, &watched, &why);

@@ -18,6 +18,10 @@ checkpoint *convert_open(const char *source, const convert_options *options, wef
 
 /* Names the result among those of one source. */
 short_text convert_form(const convert_options *options);
+short_text weaver_form(const char *quant);
+
+/* Fails if the files are a DFlash drafter or a Weaver. */
+bool check_not_drafter(const checkpoint *files, const char *name, weft_error *err);
 
 /* Fills the empty folder `out` with a complete model. The caller makes it appear, or clears it away. */
 bool convert_model(const char *source, const char *out, const convert_options *options, weft_error *err);

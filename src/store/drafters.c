@@ -6,7 +6,7 @@
 #include <string.h>
 #include <strings.h>
 
-/* A target goes by its name without the owner, so that anybody's GGUF of it counts. */
+/* A target goes by its name without the owner, so that anybody's GGUF of it counts. Its best comes first. */
 static const struct {
     const char *target, *drafter;
 } published[] = {
@@ -15,15 +15,17 @@ static const struct {
     {"Qwen3-8B", "z-lab/Qwen3-8B-DFlash-b16"},
     {"Qwen3-Coder-30B-A3B-Instruct", "z-lab/Qwen3-Coder-30B-A3B-DFlash"},
     {"Qwen3.5-4B", "z-lab/Qwen3.5-4B-DFlash"},
+    {"Qwen3.5-9B", "trymirai/Qwen3.5-9B-M"},
     {"Qwen3.5-9B", "z-lab/Qwen3.5-9B-DFlash"},
     {"Qwen3.5-27B", "z-lab/Qwen3.5-27B-DFlash"},
     {"Qwen3.5-35B-A3B", "z-lab/Qwen3.5-35B-A3B-DFlash"},
     {"Qwen3.5-122B-A10B", "z-lab/Qwen3.5-122B-A10B-DFlash"},
+    {"Qwen3.6-27B", "z-lab/Qwen3.6-27B-DFlash,trymirai/weaver/weaver/qwen36_27b_weaver.pth"},
     {"Qwen3.6-27B", "z-lab/Qwen3.6-27B-DFlash"},
     {"Qwen3.6-35B-A3B", "z-lab/Qwen3.6-35B-A3B-DFlash"},
 };
 
-static const char *published_drafter(const char *name) {
+static const char *published_drafter(const char *name, int rank) {
     if (!is_hub_name(name)) return NULL;
     path repository = hub_repository(name);
     const char *model = strchr(repository.text, '/') + 1;
@@ -31,7 +33,7 @@ static const char *published_drafter(const char *name) {
         size_t length = strlen(published[i].target);
         if (strncasecmp(model, published[i].target, length) != 0) continue;
         const char *rest = model + length;
-        if (!*rest || !strcasecmp(rest, "-GGUF") || !strcasecmp(rest, "-FP8")) return published[i].drafter;
+        if ((!*rest || !strcasecmp(rest, "-GGUF") || !strcasecmp(rest, "-FP8")) && !rank--) return published[i].drafter;
     }
     return NULL;
 }
@@ -49,7 +51,7 @@ static const char *split_pair(path *draft) {
 }
 
 bool store_fetch_drafter(const char *name, const char *draft, const convert_options *options, weft_error *err) {
-    if (is_auto(draft)) draft = published_drafter(name);
+    if (is_auto(draft)) draft = published_drafter(name, 0);
     if (!draft || needs_no_files(draft)) return true;
     path first = path_format("%s", draft), files;
     const char *weaver = split_pair(&first);
@@ -103,25 +105,37 @@ static bool open_drafter(opened_model *o, const char *draft, const weft_load_opt
     return o->guesses.drafter && share_memory(o, memory, options->context, err);
 }
 
+static bool is_at_hand(const char *draft, const char *quant) {
+    path first = path_format("%s", draft), files;
+    const char *weaver = split_pair(&first);
+    return store_locate(first.text, quant, &files, NULL) &&
+           (!weaver || store_locate(weaver, weaver_form(quant).text, &files, NULL));
+}
+
+static void close_drafter(opened_model *o) {
+    drafter_free(o->guesses.drafter);
+    o->guesses.drafter = NULL;
+    for (size_t i = 0; i < COUNT_OF(o->draft_files); i++) checkpoint_close(o->draft_files[i]), o->draft_files[i] = NULL;
+}
+
 /* Takes the best that is on this machine, and says why it passes one over. */
 static bool open_best(opened_model *o, const char *name, const weft_load_options *options, uint64_t memory,
                       weft_error *err) {
-    progress report = {options->progress, options->progress_user};
-    const char *choices[] = {published_drafter(name), has_mtp_head(o->files) ? "mtp" : NULL};
-    path files;
-    if (choices[0] && !store_locate(choices[0], "q4", &files, NULL)) {
-        if (!progress_notice(report, err, "for faster replies, `weft pull %s` adds its drafter, %s", name, choices[0]))
-            return false;
-        choices[0] = NULL;
-    }
+    convert_options how;
+    if (!store_options(options, &how, err)) return false;
+    const char *choices[] = {published_drafter(name, 0), published_drafter(name, 1),
+                             has_mtp_head(o->files) ? "mtp" : NULL};
+    if (choices[0] && !is_at_hand(choices[0], how.quant) &&
+        !progress_notice(how.progress, err, "for faster replies, `weft pull %s` adds its drafter, %s", name,
+                         choices[0]))
+        return false;
     for (size_t i = 0; i < COUNT_OF(choices); i++) {
         weft_error why;
-        if (!choices[i]) continue;
+        if (!choices[i] || !(needs_no_files(choices[i]) || is_at_hand(choices[i], how.quant))) continue;
         if (open_drafter(o, choices[i], options, memory, &why)) return true;
         if (why.code == WEFT_ERR_CANCELLED) return FAIL(err, why.code, "%s", why.message);
-        if (!progress_notice(report, err, "not drafting with %s: %s", choices[i], why.message)) return false;
-        drafter_free(o->guesses.drafter);
-        o->guesses.drafter = NULL;
+        if (!progress_notice(how.progress, err, "not drafting with %s: %s", choices[i], why.message)) return false;
+        close_drafter(o);
     }
     o->draft = path_format("lookup");
     return true;

@@ -113,8 +113,8 @@ bool store_open(opened_model *out, const char *name, const weft_load_options *op
     if (!store_options(options, &how, err)) return false;
     out->backend = backend_open(options->device, options->threads, err); /* a wrong choice fails before a download */
     if (!out->backend || !store_fetch(name, &how, &files, err)) return false;
-    out->files = checkpoint_open(files.text, err);
-    if (!out->files) return false;
+    out->files = convert_open(files.text, &how, err);
+    if (!out->files || !check_not_drafter(out->files, name, err)) return false;
     if (!out->files->n_tensors && !allow_random)
         return FAIL(err, WEFT_ERR_ARGUMENT, "%s is a config without weights; name the model's folder", name);
     uint64_t memory = out->backend->available_memory(out->backend);

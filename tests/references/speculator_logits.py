@@ -100,7 +100,7 @@ def record(name, target, dflash, weaver, scratch):
     _, text, asked = tiny_drafters.rounds(target)
     residuals, last, embedding, head = target_states(target, text, scratch)
     taps = jnp.concatenate([residuals[layer] for layer in dflash.config.target_layer_ids], axis=-1)
-    positions, rows = jnp.arange(len(text))[None], []
+    positions, rows, edges = jnp.arange(len(text))[None], [], []
     for at, depth, paths in asked:
         model = dataclasses.replace(dflash, config=dataclasses.replace(dflash.config, block_size=depth + 1))
         state = model.empty_state(1, len(text), jnp.float32)
@@ -113,7 +113,9 @@ def record(name, target, dflash, weaver, scratch):
         else:
             prefix = weaver.prompt_prefix(last[:, at - 1], states, **KEYS)
             rows += [weave(weaver, prefix, path, marginals, head, embedding) for path in paths]
-    tiny_drafters.record(name, rows)
+            size = weaver.config.candidate_pool_size
+            edges += [np.argsort(-np.asarray(marginals[len(path) - 1]))[size - 2 : size + 2] for path in paths]
+    tiny_drafters.record(name, rows, edges)
     print(name, flush=True)
 
 
