@@ -129,7 +129,6 @@ def test_conversions_stay_near_and_outlive_their_sources(weft, own, tmp_path, na
         parts = [file.parent for file in converted if not file.with_name("tokenizer.json").exists()]
         draft = ",".join(map(str, sorted(parts, key=lambda part: part.name)))
         alone = np.median(errors(weft, model, draft, *rest[1:]))
-        print("ALONE", name, quant, alone)
         assert alone < NEAR[quant] / 2
     shutil.rmtree(model)
     shutil.rmtree(tmp_path / "sources", ignore_errors=True)

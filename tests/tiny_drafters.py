@@ -209,7 +209,7 @@ def rounds(target):
 
 
 def record(name, rows, edges=None):
-    """Keeps the best tokens of each row of logits, and the tokens that a near tie could move into or out of its pool."""
+    """Keeps the best tokens of each row of logits, and those that a near tie could move into or out of its pool."""
     tokens = np.argsort(-np.array(rows), axis=1)[:, :KEPT]
     logits = np.take_along_axis(np.array(rows, np.float32), tokens, axis=1)
     more = {"edges": np.array(edges, np.int16)} if edges else {}
