@@ -46,7 +46,7 @@ static void read_row(const packed_matrix *m, int row, float *out) {
     const uint8_t *data = plane_row(&m->weights, row);
     int bits = m->weights.bits;
     if (!bits) floats_read(m->weights.type, data, (size_t)m->cols, out);
-    for (int group = 0; bits && group < m->cols / m->group; group++) {
+    for (int group = 0; bits && group * m->group < m->cols; group++) {
         float scale = plane_at(&m->scales, row, group, 1), bias = plane_at(&m->biases, row, group, 0);
         float zero = plane_at(&m->zero_points, row, group, m->biases.tensor ? 0 : (float)(1 << (bits - 1)));
         for (int i = group * m->group; i < (group + 1) * m->group; i++)
