@@ -1,0 +1,1 @@
+"""Trains DFlash and Weaver drafters for weft. See docs/training.md."""

@@ -1,0 +1,39 @@
+"""Tokens per pass on greedy answers, as `weft run --temperature 0 --tree BLOCK --chain` would count them."""
+
+import torch
+
+from .answers import Blocks, Text
+from .dflash import DFlash
+from .fit import mixed_precision
+from .target import Target
+from .weaver import Weaver
+
+
+def right_guesses(target: Target, dflash: DFlash, weaver: Weaver | None, blocks: Blocks) -> list[int]:
+    """For each block of one text, the number of guesses before the first wrong one."""
+    with torch.no_grad(), mixed_precision(target.device):
+        draft = dflash(target, blocks)
+        if weaver:
+            pool, scores = weaver(target, blocks, draft)
+            guesses = pool.gather(-1, scores.argmax(-1, keepdim=True))[..., 0]
+        else:
+            guesses = draft.logits.argmax(-1)
+    right = blocks.known & (guesses == blocks.take(blocks.tokens)[..., 1:])
+    return right.cumprod(-1).sum(-1)[0].tolist()
+
+
+def tokens_per_pass(target: Target, dflash: DFlash, weaver: Weaver | None, texts: list[Text], at_once: int) -> float:
+    n_tokens = n_passes = 0
+    for text in texts:
+        tokens, last = text.tokens[None].long().to(target.device), len(text.tokens) - 1
+        lengths = torch.tensor([last + 1], device=target.device)
+        anchor = text.n_prompt  # the prompt's pass gave this token
+        n_tokens += last - anchor
+        while anchor < last:
+            first, end = anchor, min(anchor + at_once, last)
+            anchors = torch.arange(first, end, device=target.device)[None]
+            gains = right_guesses(target, dflash, weaver, Blocks(tokens, lengths, anchors, dflash.config["block_size"]))
+            while anchor < end:
+                anchor += 1 + gains[anchor - first]
+                n_passes += 1
+    return n_tokens / n_passes if n_passes else 1

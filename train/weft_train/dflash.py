@@ -1,0 +1,134 @@
+"""DFlash guesses a block of tokens in one pass, from the target's hidden states. Names are the checkpoint's."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from .answers import Blocks
+from .layers import EPSILON, Config, Norm, Rope, attend, head_width, linear
+from .target import Target
+
+
+def dflash_config(target: Target, n_layers: int, block_size: int) -> Config:
+    vocabulary, width = target.embedding.shape
+    depth = target.config.num_hidden_layers
+    low, high = (1, depth - 3) if depth >= 8 else (0, max(depth - 2, 0))
+    n_heads = max(1, width // head_width(width))
+    return {
+        "architectures": ["DFlashDraftModel"],
+        "model_type": "qwen3",
+        "dtype": "bfloat16",
+        "block_size": block_size,
+        "dflash_config": {
+            "mask_token_id": vocabulary - 1,  # any row will do, and the last is rare or unused
+            "target_layer_ids": sorted({round(low + i * (high - low) / 4) for i in range(5)}),
+        },
+        "num_target_layers": depth,
+        "vocab_size": vocabulary,
+        "hidden_size": width,
+        "intermediate_size": 3 * width,
+        "hidden_act": "silu",
+        "num_hidden_layers": n_layers,
+        "layer_types": ["full_attention"] * n_layers,
+        "num_attention_heads": n_heads,
+        "num_key_value_heads": n_heads // next(group for group in (4, 3, 2, 1) if n_heads % group == 0),
+        "head_dim": head_width(width),
+        "attention_bias": False,
+        "rms_norm_eps": EPSILON,
+        "rope_theta": 1e6,
+        "max_position_embeddings": target.config.max_position_embeddings,
+        "sliding_window": None,
+        "use_sliding_window": False,
+    }
+
+
+class Attention(nn.Module):
+    def __init__(self, config: Config) -> None:
+        super().__init__()
+        width, self.head = config["hidden_size"], config["head_dim"]
+        queries, keys = config["num_attention_heads"] * self.head, config["num_key_value_heads"] * self.head
+        self.q_proj, self.k_proj, self.v_proj = linear(width, queries), linear(width, keys), linear(width, keys)
+        self.q_norm, self.k_norm = Norm(self.head), Norm(self.head)
+        self.o_proj = linear(queries, width)
+
+    def forward(self, rows: Tensor, context: Tensor, ropes: tuple[Rope, Rope], visible: Tensor) -> Tensor:
+        both, heads = torch.cat([context, rows], 1), (-1, self.head)
+        q = ropes[0](self.q_norm(self.q_proj(rows).unflatten(-1, heads)))
+        k = ropes[1](self.k_norm(self.k_proj(both).unflatten(-1, heads)))
+        return self.o_proj(attend(q, k, self.v_proj(both).unflatten(-1, heads), visible))
+
+
+class Mlp(nn.Module):
+    def __init__(self, width: int, inner: int) -> None:
+        super().__init__()
+        self.gate_proj, self.up_proj, self.down_proj = linear(width, inner), linear(width, inner), linear(inner, width)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.down_proj(functional.silu(self.gate_proj(x)) * self.up_proj(x))
+
+
+class Layer(nn.Module):
+    def __init__(self, config: Config) -> None:
+        super().__init__()
+        width = config["hidden_size"]
+        self.input_layernorm, self.self_attn = Norm(width), Attention(config)
+        self.post_attention_layernorm, self.mlp = Norm(width), Mlp(width, config["intermediate_size"])
+
+    def forward(self, x: Tensor, context: Tensor, ropes: tuple[Rope, Rope], visible: Tensor) -> Tensor:
+        x = x + self.self_attn(self.input_layernorm(x), context, ropes, visible)
+        return x + self.mlp(self.post_attention_layernorm(x))
+
+
+@dataclass
+class Draft:
+    final: Tensor  # the target's states, [texts, positions, width]
+    states: Tensor  # [texts, anchors, size - 1, width]
+    logits: Tensor  # [texts, anchors, size - 1, vocabulary]
+
+
+class DFlash(nn.Module):
+    def __init__(self, config: Config) -> None:
+        super().__init__()
+        self.config, width = config, config["hidden_size"]
+        self.taps: list[int] = config["dflash_config"]["target_layer_ids"]
+        self.fc, self.hidden_norm = linear(len(self.taps) * width, width), Norm(width)
+        self.layers = nn.ModuleList(Layer(config) for _ in range(config["num_hidden_layers"]))
+        self.norm = Norm(width)
+
+    def forward(self, target: Target, blocks: Blocks) -> Draft:
+        """All blocks go in one pass. Each sees itself, and the text before its anchor."""
+        reading = target.read(blocks.tokens, self.taps)
+        context = self.hidden_norm(self.fc(reading.taps))
+        tokens = blocks.take(blocks.tokens)
+        tokens[..., 1:] = self.config["dflash_config"]["mask_token_id"]
+        x = target.embedding[tokens.flatten(1)].float()
+
+        in_text = torch.arange(context.shape[1], device=x.device).expand(len(x), -1)
+        in_blocks = blocks.positions.flatten(1)
+        block_of = torch.arange(x.shape[1], device=x.device) // blocks.size
+        sees_text = in_text[:, None] < blocks.anchors[:, block_of, None]
+        visible = torch.cat([sees_text, (block_of[:, None] == block_of).expand(len(x), -1, -1)], -1)
+        turning = self.config["head_dim"], self.config["rope_theta"]
+        ropes = Rope(in_blocks, *turning), Rope(torch.cat([in_text, in_blocks], 1), *turning)
+
+        for layer in self.layers:
+            x = layer(x, context, ropes, visible)
+        states = self.norm(x.unflatten(1, (-1, blocks.size))[:, :, 1:])
+        return Draft(reading.final, states, states @ target.head.T)
+
+
+def target_logits(target: Target, blocks: Blocks, draft: Draft) -> Tensor:
+    """For each guess, had those before it been right."""
+    return blocks.take(draft.final @ target.head.T)[:, :, :-1]
+
+
+def dflash_loss(dflash: DFlash, target: Target, blocks: Blocks) -> Tensor:
+    """Cross-entropy with the target's whole distribution, which teaches more than the one token drawn from it."""
+    draft = dflash(target, blocks)
+    wanted = target_logits(target, blocks, draft).softmax(-1)
+    losses = -(wanted * draft.logits.log_softmax(-1)).sum(-1)
+    # A deep guess counts only when all before it are right.
+    weights = blocks.known * torch.exp(-torch.arange(blocks.size - 1, device=losses.device) / (0.45 * blocks.size))
+    return (weights * losses).sum() / weights.sum().clamp(min=1)

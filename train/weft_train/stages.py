@@ -1,0 +1,77 @@
+"""From prompts to checkpoints: the answers, then DFlash, then Weaver."""
+
+import random
+from argparse import Namespace
+from collections.abc import Callable
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from .acceptance import tokens_per_pass
+from .answers import Blocks, Text, draw_blocks, write_answers
+from .dflash import DFlash, dflash_config, dflash_loss
+from .fit import choose_device, fit
+from .layers import read_checkpoint, write_checkpoint
+from .prompts import Conversation
+from .report import Refusal, say
+from .target import Target
+from .weaver import Weaver, weaver_config, weaver_loss
+
+DFLASH_SHARE = 0.6  # of the time
+MOST_HELD_OUT = 32
+
+
+def prepare_texts(options: Namespace, target: Target, prompts: list[Conversation]) -> tuple[list[Text], list[Text]]:
+    """Those to train on, and those held out."""
+    encoded = [p for p in target.encode(prompts, options.raw, options.no_think) if len(p) <= options.prompt_tokens]
+    if len(encoded) < 2:
+        raise Refusal(f"under 2 prompts fit in {options.prompt_tokens} tokens; raise --prompt-tokens")
+    if len(encoded) < len(prompts):
+        say(f"left out {len(prompts) - len(encoded)} prompts of over {options.prompt_tokens} tokens")
+    random.Random(options.seed).shuffle(encoded)
+    n_held_out = max(1, min(MOST_HELD_OUT, len(encoded) // 20))
+    say(f"{len(encoded)} prompts, {n_held_out} of them held out, on {target.device}")
+    folder = options.out / "work" / "answers"
+    texts = write_answers(target, encoded, n_held_out, options.answer_tokens, options.answer_batch, folder)
+    training = [text for text in texts[n_held_out:] if len(text.tokens) > text.n_prompt + 1]
+    if not training:
+        raise Refusal("the target ends every answer at once; check the prompts, and whether it needs --raw")
+    return training, texts[:n_held_out]
+
+
+def train_both(options: Namespace, target: Target, prompts: list[Conversation]) -> dict[str, float]:
+    training, held_out = prepare_texts(options, target, prompts)
+    rate = options.learning_rate or 0.04 / target.config.hidden_size**0.5
+    at_once = options.batch * options.anchors
+
+    def next_blocks() -> Blocks:
+        # weft runs a shorter block when it wants a shallow tree.
+        size = options.block if random.random() < 0.7 else random.randint(2, options.block)
+        return draw_blocks(random.choices(training, k=options.batch), options.anchors, size, target.device)
+
+    def train(name: str, model: DFlash | Weaver, next_loss: Callable[[], Tensor], share: float) -> None:
+        say(f"{name}: {sum(p.numel() for p in model.parameters()):,} parameters")
+        fit(model.to(target.device), next_loss, 60 * options.minutes * share, rate, options.out / "work" / f"{name}.pt")
+        write_checkpoint(options.out / name, model.config, model.state_dict())
+        model.requires_grad_(False).load_state_dict(read_checkpoint(options.out / name)[1])  # as rounded
+
+    def measure(name: str, weaver: Weaver | None) -> float:
+        figure = round(tokens_per_pass(target, dflash, weaver, held_out, at_once), 3)
+        say(f"{name}: {figure:.2f} tokens per pass on the held-out prompts, as a greedy chain")
+        return figure
+
+    dflash = DFlash(dflash_config(target, options.layers, options.block))
+    train("dflash", dflash, lambda: dflash_loss(dflash, target, next_blocks()), DFLASH_SHARE)
+    alone = measure("dflash", None)
+    weaver = Weaver(weaver_config(dflash.config))
+    train("weaver", weaver, lambda: weaver_loss(weaver, dflash, target, next_blocks()), 1 - DFLASH_SHARE)
+    return {"dflash": alone, "weaver": measure("weaver", weaver)}
+
+
+def train_drafters(options: Namespace, folder: Path, prompts: list[Conversation]) -> dict[str, float]:
+    """Returns each drafter's tokens per pass."""
+    try:
+        return train_both(options, Target(folder, choose_device(options.device)), prompts)
+    except torch.OutOfMemoryError:
+        raise Refusal("out of memory; resume with a lower --answer-batch, --batch or --anchors") from None
