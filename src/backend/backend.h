@@ -10,11 +10,15 @@ struct backend {
     char name[64];
     int threads;
     float free_rows; /* roughly, the rows that it can multiply in the time of reading the weights */
+    int prefill_rows; /* enough to hide reading the weights, few enough to keep others' replies flowing */
+    bool lazy_memory; /* a buffer costs nothing until it is used */
 
     /* Releases every buffer too. */
     void (*destroy)(backend *b);
     /* Zeroed. NULL when memory runs out. */
     buffer *(*allocate)(backend *b, uint64_t size);
+    /* Accepts NULL. */
+    void (*release)(backend *b, buffer *memory);
     /* Sets m->data to these weights, and may change m->by_rows. `data` must outlive the backend, which may borrow it.
      * A pass reads all of a `dense` matrix, which is then worth a copy in a better order. */
     bool (*place)(backend *b, matrix *m, const void *data, bool dense);
@@ -31,5 +35,5 @@ struct backend {
 #undef DECLARE_OP
 };
 
-/* `device` is "auto" (or NULL), "cpu" or "cuda". 0 threads means one for each usable core. */
+/* `device` is "cpu", "cuda", or "auto" (or NULL) for the second if it works. 0 threads means one for each usable core. */
 backend *backend_open(const char *device, int threads, weft_error *err);

@@ -194,6 +194,9 @@ static inline uint64_t delta_token_floats(const delta_layer *d) {
     return (uint64_t)(2 * d->key_dim + d->value_dim) + 16;
 }
 
+/* A guess may also keep its step: a key, and the change to the values. */
+static inline uint64_t delta_guess_floats(const delta_layer *d) { return delta_token_floats(d) + (uint64_t)(d->key_dim + d->value_dim); }
+
 static inline uint64_t delta_state_bytes(const delta_layer *d) {
     uint64_t head = (uint64_t)(d->key_dim * d->value_dim) + (CONV_TAPS - 1) * delta_token_floats(d);
     return (uint64_t)d->n_value_heads * head * sizeof(float);
@@ -231,7 +234,8 @@ typedef struct {
     bool renormalize;      /* the softmax is over the chosen alone */
     buffer *shared_logits; /* [rows], whose sigmoid weighs the shared expert; NULL if there is none */
     buffer *experts;       /* expert[n_experts], then the shared one */
-    int32_t n_experts, n_chosen;
+    int32_t n_experts, n_chosen, widest; /* of the experts */
+    bool only_q4;
     buffer *work; /* of expert_work_bytes() */
     buffer *out;
 } op_experts;

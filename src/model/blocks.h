@@ -45,6 +45,7 @@ typedef struct {
     projection router; /* the experts read the same input */
     expert_weights *experts;
     buffer *table; /* the same, for the backend */
+    bool only_q4;
 } moe_weights;
 
 /* Of each pair, a layer uses one. */

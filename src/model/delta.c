@@ -42,7 +42,7 @@ void delta_load(loader *l, delta_weights *w) {
     d->decay = load_decay(l, heads);
     d->step_bias = load_vector(l, "linear_attn.dt_bias", heads);
     w->norm = load_vector(l, "linear_attn.norm.weight", d->value_dim); /* the one norm that is never stored less one */
-    d->guesses = load_allocate(l, MAX_PASS_ROWS * (uint64_t)heads * delta_token_floats(d) * sizeof(float));
+    d->guesses = load_allocate(l, MAX_PASS_ROWS * (uint64_t)heads * delta_guess_floats(d) * sizeof(float));
     w->state_offset = l->state_bytes;
     l->state_bytes += delta_state_bytes(d);
 }

@@ -42,9 +42,11 @@ void moe_load(loader *l, moe_weights *w) {
 void moe_write_table(loader *l, moe_weights *w) {
     size_t count = (size_t)experts_in(&l->model->shape);
     expert *table = calloc(count, sizeof *table);
+    w->only_q4 = true;
     for (size_t i = 0; table && i < count; i++) {
         const expert_weights *e = &w->experts[i];
         table[i] = (expert){e->gate, e->up, e->down.matrices[0], e->down.channel_scales, e->down.squares};
+        w->only_q4 &= e->gate.type == WEIGHT_Q4 && e->up.type == WEIGHT_Q4 && table[i].down.type == WEIGHT_Q4;
     }
     w->table = load_values(l, table, count * sizeof *table);
     free(table);
@@ -60,6 +62,8 @@ void moe_run(model *m, const batch *b, const moe_weights *w) {
                                                   .experts = w->table,
                                                   .n_experts = m->shape.n_experts,
                                                   .n_chosen = m->shape.n_chosen,
-                                                  .work = s->expert_work,
+                                                  .widest = MAX(m->shape.expert_width, m->shape.shared_expert_width),
+.only_q4 = w->only_q4,
+.work = s->expert_work,
                                                   .out = s->residual});
 }

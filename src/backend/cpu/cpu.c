@@ -30,6 +30,16 @@ static buffer *allocate(backend *b, uint64_t size) {
     return NULL;
 }
 
+static void release_buffer(backend *b, buffer *memory) {
+    bytes *list = &((cpu *)b)->allocations;
+    if (!memory) return;
+    allocation *found = (allocation *)list->data;
+    while (found->memory != memory) found++;
+    release(*found);
+    *found = ((allocation *)list->data)[list->length / sizeof *found - 1];
+    bytes_truncate(list, list->length - sizeof *found);
+}
+
 static void destroy(backend *b) {
     cpu *c = (cpu *)b;
     thread_pool_free(c->pool);
@@ -121,8 +131,7 @@ backend *cpu_open(int threads, weft_error *err) {
     cpu *c = calloc(1, sizeof *c);
     if (!c) return NULL_MEMORY(err);
     backend *b = &c->base;
-    *b = (backend){.destroy = destroy,
-                   .allocate = allocate,
+    *b = (backend){.prefill_rows = 128, .lazy_memory = true, .destroy = destroy, .allocate = allocate, .release = release_buffer,
                    .place = place,
                    .write = write_buffer,
                    .read = read_buffer,

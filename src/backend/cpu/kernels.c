@@ -1,4 +1,5 @@
 #include "backend/cpu/kernels.h"
+#include "backend/cpu/interleave.h"
 
 #include <stdlib.h>
 
@@ -39,4 +40,8 @@ kernels kernels_for(instruction_set isa) {
     (void)isa;
 #endif
     return k;
+}
+
+void interleave_panel(uint8_t *panel, weight_type type, const uint8_t *plain, size_t row_bytes, int rows, int cols) {
+    kernels_for(isa_detect()).interleave(panel, type, plain, row_bytes, rows, cols);
 }

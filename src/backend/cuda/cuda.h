@@ -1,0 +1,7 @@
+/* The CUDA backend (docs/cuda.md). */
+#pragma once
+
+#include "backend/backend.h"
+
+/* Fails with WEFT_ERR_NOT_FOUND if the machine has no driver or no card. */
+backend *cuda_open(weft_error *err);

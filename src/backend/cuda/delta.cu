@@ -1,0 +1,249 @@
+/* Gated DeltaNet over token trees, in three kernels: all nodes' convolutions, the walk, and all nodes' outputs.
+ *
+ * In the walk, eight lanes keep one column of a head's state in registers. A step is S = decay * S + k * u, and only
+ * finding u needs sums across lanes. So a guess keeps its k, u and decay, and the walk gets to another branch by
+ * replaying that branch's steps from the committed state. A commit replays them too. The bits are always the same. */
+#include "backend/cuda/device.cuh"
+
+enum { DIM = MAX_DELTA_DIM, HISTORY = CONV_TAPS - 1, LANES = 8, QUADS = DIM / LANES / 4, THREADS = 256, COLUMNS = THREADS / LANES };
+enum { CHUNK = 8, MASK_WORDS = CEIL_DIV(MAX_GUESSES, 32) };
+
+/* One row's inputs to one head, padded with zeros. The walk puts its output in place of v. */
+struct node {
+    float q[DIM], k[DIM], v[DIM];
+    float decay, beta, unused[2];
+};
+
+struct delta_pass {
+    op_delta op;
+    node *nodes; /* [row][head] */
+};
+
+/* Where one head's data lies. The state is [value dim][key dim], and then the last tokens' raw q, k and v. */
+struct head_view {
+    const delta_layer &d;
+    int head;
+
+    DEVICE int raw_floats() const { return 2 * d.key_dim + d.value_dim; }
+    DEVICE int n_channels() const { return 2 * d.n_key_heads * d.key_dim + d.n_value_heads * d.value_dim; }
+    DEVICE int channel(int raw) const {
+        int key_head = d.tiled_heads ? head % d.n_key_heads : head / (d.n_value_heads / d.n_key_heads), keys = d.n_key_heads * d.key_dim;
+        if (raw >= 2 * d.key_dim) return 2 * keys + head * d.value_dim + raw - 2 * d.key_dim;
+        return key_head * d.key_dim + (raw < d.key_dim ? raw : keys + raw - d.key_dim);
+    }
+    DEVICE float *state(int page) const {
+        return (float *)((char *)d.first_state + page * d.state_stride) + (size_t)head * (d.key_dim * d.value_dim + HISTORY * raw_floats());
+    }
+    DEVICE float *history(int page, int i) const { return state(page) + d.key_dim * d.value_dim + i * raw_floats(); }
+
+    /* A guess keeps its raw inputs, then k, u and the decay. */
+    DEVICE float *kept(int guess) const {
+        return floats_in(d.guesses) + (size_t)(guess * d.n_value_heads + head) * (raw_floats() + d.key_dim + d.value_dim + 4);
+    }
+    DEVICE float *kept_k(int guess) const { return kept(guess) + raw_floats(); }
+    DEVICE float *kept_u(int guess) const { return kept_k(guess) + d.key_dim; }
+    DEVICE float &kept_decay(int guess) const { return kept_u(guess)[d.value_dim]; }
+};
+
+DEVICE int earlier_guesses(const batch_tree &tree) { return tree.n_guesses - (tree.n_rows - tree.n_sure); }
+
+/* Inputs are numbered: guesses from 0 up, and from -1 down the sure nodes and then the history. */
+DEVICE float raw_input(const op_delta &op, const head_view &h, const batch_tree &tree, int number, int raw) {
+    int earlier = earlier_guesses(tree), place = tree.n_sure + (number < 0 ? number : number - earlier);
+    if (number >= 0 && number < earlier) return h.kept(tree.first_guess + number)[raw];
+    if (place >= 0) return row_in(op.channels, tree.first_row + place, h.n_channels())[h.channel(raw)];
+    return tree.n_committed == tree.n_sure ? 0 : h.history(tree.state, HISTORY + place)[raw];
+}
+
+/* A warp for each of q, k and v. */
+static __global__ void convolve(ARGUMENT delta_pass p) {
+    const op_delta &op = p.op;
+    const delta_layer &d = op.layer;
+    head_view h = {d, (int)blockIdx.x};
+    int row = blockIdx.y, part = warp_number(), i = 4 * lane_number(), raw = part * d.key_dim + i;
+    bool inside = i < (part < 2 ? d.key_dim : d.value_dim);
+    let_next_start();
+    if (!row) EACH (tap, CONV_TAPS) prefetch(floats_in(d.conv) + tap * h.n_channels() + h.channel(part * d.key_dim), 4 * (part < 2 ? d.key_dim : d.value_dim));
+    await_inputs();
+    batch_row r = ((const batch_row *)op.batch.rows)[row];
+    batch_tree tree = ((const batch_tree *)op.batch.trees)[r.tree];
+    int numbers[CONV_TAPS] = {0, 0, 0, r.slot - tree.n_committed}, guess = numbers[HISTORY];
+    if (row == tree.first_row && !part) prefetch(h.state(tree.state), 4 * d.key_dim * d.value_dim);
+    UNROLL for (int tap = HISTORY; tap > 0; tap--)
+        numbers[tap - 1] = numbers[tap] < 0 ? numbers[tap] - 1 : ((const int32_t *)op.batch.parents)[tree.first_guess + numbers[tap]];
+    float x[4] = {}, own[4], squares = 0;
+    if (inside) EACH (tap, CONV_TAPS) EACH (k, 4) {
+        own[k] = raw_input(op, h, tree, numbers[tap], raw + k);
+        x[k] = fmaf(floats_in(d.conv)[tap * h.n_channels() + h.channel(raw) + k], own[k], x[k]);
+    }
+    EACH (k, 4) x[k] = silu(x[k]), squares = fmaf(x[k], x[k], squares);
+    float factor = 1 / sqrtf((warp_sum(squares) + 1e-6f) * (part ? 1 : (float)d.key_dim));
+    if (part < 2) EACH (k, 4) x[k] *= factor;
+    node &n = p.nodes[row * d.n_value_heads + h.head];
+    *(float4 *)((part == 0 ? n.q : part == 1 ? n.k : n.v) + i) = {x[0], x[1], x[2], x[3]};
+    if (guess >= 0 && inside) {
+        *(float4 *)(h.kept(tree.first_guess + guess) + raw) = {own[0], own[1], own[2], own[3]};
+        if (part == 1) *(float4 *)(h.kept_k(tree.first_guess + guess) + i) = {x[0], x[1], x[2], x[3]};
+    }
+    if (threadIdx.x) return;
+    float step = row_in(op.step, row, d.n_value_heads)[h.head] + floats_in(d.step_bias)[h.head];
+    n.decay = expf(floats_in(d.decay)[h.head] * (step > 20 ? step : log1pf(expf(step))));
+    n.beta = sigmoid(row_in(op.beta, row, d.n_value_heads)[h.head]);
+    if (guess >= 0) h.kept_decay(tree.first_guess + guess) = n.decay;
+}
+
+/* A lane's share of a column, or of k or q. */
+struct strip {
+    float4 quads[QUADS];
+
+    static DEVICE int place(int j) { return 4 * (j * LANES + threadIdx.x % LANES); }
+    DEVICE void load(const float *from, int dim) { EACH (j, QUADS) quads[j] = place(j) < dim ? *(const float4 *)(from + place(j)) : float4{}; }
+    DEVICE void store(float *to, int dim) const { EACH (j, QUADS) if (place(j) < dim) *(float4 *)(to + place(j)) = quads[j]; }
+    DEVICE float dot(const strip &o) const {
+        float4 s = {};
+        EACH (j, QUADS) s = {fmaf(quads[j].x, o.quads[j].x, s.x), fmaf(quads[j].y, o.quads[j].y, s.y), fmaf(quads[j].z, o.quads[j].z, s.z), fmaf(quads[j].w, o.quads[j].w, s.w)};
+        return warp_sum<LANES>((s.x + s.y) + (s.z + s.w));
+    }
+    DEVICE void advance(float decay, const strip &k, float u) {
+        EACH (j, QUADS) {
+            float4 &s = quads[j];
+            s = {fmaf(k.quads[j].x, u, s.x * decay), fmaf(k.quads[j].y, u, s.y * decay), fmaf(k.quads[j].z, u, s.z * decay), fmaf(k.quads[j].w, u, s.w * decay)};
+        }
+    }
+};
+
+struct walk_memory {
+    node staged[2][CHUNK];
+    float u[MAX_GUESSES][COLUMNS], decays[MAX_GUESSES];
+    uint32_t forebears[MAX_GUESSES][MASK_WORDS];
+    int16_t parents[MAX_GUESSES];
+};
+
+static DEVICE void stage(node *to, const node *first, int stride, int count) {
+    constexpr int PIECES = sizeof(node) / sizeof(float4);
+    for (int i = threadIdx.x; i < min(count, CHUNK) * PIECES; i += THREADS)
+        asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"((unsigned)__cvta_generic_to_shared((float4 *)to + i)),
+                     "l"((const float4 *)(first + i / PIECES * stride) + i % PIECES) : "memory");
+}
+
+static DEVICE void load_guesses(walk_memory &s, const op_delta &op, const head_view &h, const batch_tree &tree, int col) {
+    int own = threadIdx.x;
+    if (own < tree.n_guesses) {
+        s.parents[own] = (int16_t)((const int32_t *)op.batch.parents)[tree.first_guess + own];
+        s.decays[own] = h.kept_decay(tree.first_guess + own);
+    }
+    for (int guess = threadIdx.x % LANES; guess < earlier_guesses(tree); guess += LANES) s.u[guess][threadIdx.x / LANES] = h.kept_u(tree.first_guess + guess)[col];
+    __syncthreads();
+    if (own >= tree.n_guesses) return;
+    EACH (word, MASK_WORDS) s.forebears[own][word] = 0;
+    for (int at = s.parents[own]; at >= 0; at = s.parents[at]) s.forebears[own][at / 32] |= 1u << at % 32;
+}
+
+static __global__ void __launch_bounds__(THREADS) walk(ARGUMENT delta_pass p) {
+    extern __shared__ __align__(16) uint8_t shared[];
+    walk_memory &s = *(walk_memory *)shared;
+    begin_kernel();
+    const delta_layer &d = p.op.layer;
+    head_view h = {d, (int)blockIdx.y};
+    batch_tree tree = ((const batch_tree *)p.op.batch.trees)[blockIdx.z];
+    int local = threadIdx.x / LANES, col = min((int)blockIdx.x * COLUMNS + local, d.value_dim - 1), heads = d.n_value_heads;
+    bool owner = blockIdx.x * COLUMNS + local < d.value_dim, writes = owner && threadIdx.x % LANES == 0;
+    node *nodes = p.nodes + tree.first_row * heads + h.head;
+    float *column = h.state(tree.state) + col * d.key_dim;
+    stage(s.staged[0], nodes, heads, tree.n_rows);
+    strip state, committed, k, q;
+    state.load(column, tree.n_committed == tree.n_sure ? 0 : d.key_dim);
+    committed = state;
+    if (tree.n_guesses) load_guesses(s, p.op, h, tree, col);
+    for (int i = 0, last = -1; i < tree.n_rows; i++) {
+        if (i % CHUNK == 0) {
+            asm volatile("cp.async.wait_all;" ::: "memory");
+            __syncthreads();
+            stage(s.staged[(i / CHUNK + 1) % 2], nodes + (i + CHUNK) * heads, heads, tree.n_rows - i - CHUNK);
+        }
+        int guess = i < tree.n_sure ? -1 : i - tree.n_sure + earlier_guesses(tree);
+        if (guess >= 0 && s.parents[guess] != last) {
+            state = committed;
+            __syncwarp();
+            for (int word = 0; word * 32 < guess; word++) {
+                for (uint32_t left = s.forebears[guess][word]; left; left &= left - 1) {
+                    int at = word * 32 + __ffs((int)left) - 1;
+                    k.load(h.kept_k(tree.first_guess + at), d.key_dim);
+                    state.advance(s.decays[at], k, s.u[at][local]);
+                }
+            }
+        }
+        const node &n = s.staged[i / CHUNK % 2][i % CHUNK];
+        k.load(n.k, DIM), q.load(n.q, DIM);
+        float u = n.beta * (n.v[col] - n.decay * state.dot(k));
+        state.advance(n.decay, k, u);
+        float out = state.dot(q);
+        if (writes) nodes[i * heads].v[col] = out;
+        if (guess >= 0 && threadIdx.x % LANES == 0) s.u[guess][local] = u;
+        if (guess >= 0 && writes) h.kept_u(tree.first_guess + guess)[col] = u;
+        if (i == tree.n_sure - 1) committed = state;
+        last = guess;
+    }
+    if (owner && tree.n_sure) committed.store(column, d.key_dim);
+}
+
+/* A warp for each row and head. That of a tree's first row also moves the history on. */
+static __global__ void finish(ARGUMENT delta_pass p) {
+    begin_kernel();
+    const op_delta &op = p.op;
+    head_view h = {op.layer, (int)blockIdx.x};
+    int row = blockIdx.y, index = row * op.layer.n_value_heads + h.head, dim = op.layer.value_dim;
+    if (warp_number() == 0) {
+        int i = min(4 * lane_number(), dim - 4);
+        float4 x = *(const float4 *)&p.nodes[index].v[4 * lane_number()], z = *(const float4 *)(row_in(op.z, index, dim) + i);
+        float4 w = *(const float4 *)(floats_in(op.norm) + i);
+        float factor = 1 / sqrtf(warp_sum(x.x * x.x + x.y * x.y + x.z * x.z + x.w * x.w) / (float)dim + op.epsilon);
+        if (4 * lane_number() < dim)
+            *(float4 *)(row_in(op.out, index, dim) + i) = {x.x * factor * w.x * silu(z.x), x.y * factor * w.y * silu(z.y),
+                                                            x.z * factor * w.z * silu(z.z), x.w * factor * w.w * silu(z.w)};
+        return;
+    }
+    batch_tree tree = ((const batch_tree *)op.batch.trees)[((const batch_row *)op.batch.rows)[row].tree];
+    int raw = 4 * (threadIdx.x - WARP);
+    if (row != tree.first_row || !tree.n_sure || raw >= h.raw_floats()) return;
+    float x[HISTORY][4];
+    EACH (i, HISTORY) EACH (k, 4) x[i][k] = raw_input(op, h, tree, i - HISTORY, raw + k);
+    EACH (i, HISTORY) *(float4 *)(h.history(tree.state, i) + raw) = {x[i][0], x[i][1], x[i][2], x[i][3]};
+}
+
+void cuda_delta(backend *b, const op_delta *op) {
+    gpu *g = (gpu *)b;
+    int heads = op->layer.n_value_heads;
+    if (!g->walk_ready) g->walk_ready = check(g, cudaFuncSetAttribute(walk, cudaFuncAttributeMaxDynamicSharedMemorySize, sizeof(walk_memory)));
+    delta_pass p = {*op, (node *)gpu_scratch(g, sizeof(node) * MAX_PASS_ROWS * heads)};
+    launch(b, convolve, dim3(heads, op->batch.n_rows), 3 * WARP, p);
+    launch(b, walk, dim3(CEIL_DIV(op->layer.value_dim, COLUMNS), heads, op->batch.n_trees), THREADS, p, sizeof(walk_memory));
+    launch(b, finish, dim3(heads, op->batch.n_rows), 4 * WARP, p);
+}
+
+static __global__ void __launch_bounds__(THREADS) commit(ARGUMENT op_delta_commit op) {
+    begin_kernel();
+    const delta_layer &d = op.layer;
+    const int32_t *header = (const int32_t *)op.path, *path = header + 2;
+    head_view h = {d, (int)blockIdx.y};
+    int page = header[0], count = header[1], col = blockIdx.x * COLUMNS + threadIdx.x / LANES;
+    if (!count) return;
+    for (int raw = threadIdx.x; !blockIdx.x && raw < h.raw_floats(); raw += THREADS) {
+        float x[HISTORY];
+        EACH (i, HISTORY) x[i] = count + i < HISTORY ? h.history(page, count + i)[raw] : h.kept(path[count + i - HISTORY])[raw];
+        EACH (i, HISTORY) h.history(page, i)[raw] = x[i];
+    }
+    if (col >= d.value_dim) return;
+    strip state, k;
+    state.load(h.state(page) + col * d.key_dim, d.key_dim);
+#pragma unroll 4
+    for (int i = 0; i < count; i++) {
+        k.load(h.kept_k(path[i]), d.key_dim);
+        state.advance(h.kept_decay(path[i]), k, h.kept_u(path[i])[col]);
+    }
+    state.store(h.state(page) + col * d.key_dim, d.key_dim);
+}
+
+void cuda_delta_commit(backend *b, const op_delta_commit *op) {
+    launch(b, commit, dim3(CEIL_DIV(op->layer.value_dim, COLUMNS), op->layer.n_value_heads), THREADS, *op);
+}

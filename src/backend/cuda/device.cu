@@ -1,0 +1,185 @@
+/* The CUDA backend's card, memory and table. */
+#include "backend/cuda/device.cuh"
+
+#include <stdio.h>
+#include <stdlib.h>
+
+extern "C" {
+#include "backend/cpu/interleave.h"
+#include "base/system.h"
+}
+
+static const size_t SLAB_BYTES = 64 << 20, RESERVED_BYTES = 512 << 20; /* the second for scratch, graphs and the desktop */
+
+static void *allocate_dirty(gpu *g, size_t size) {
+    void *memory = NULL;
+    cudaError_t result = cudaMalloc(&memory, MAX(size, 1));
+    if (result == cudaErrorMemoryAllocation) return cudaGetLastError(), (void *)NULL; /* the caller may do without */
+    if (!check(g, result)) return NULL;
+    bytes_append(&g->allocations, &memory, sizeof memory);
+    if (!g->allocations.failed) return memory;
+    check(g, cudaFree(memory));
+    return NULL;
+}
+
+static buffer *allocate(backend *b, uint64_t size) {
+    gpu *g = (gpu *)b;
+    void *memory = allocate_dirty(g, size);
+    return memory && check(g, cudaMemsetAsync(memory, 0, size, g->stream)) && check(g, cudaStreamSynchronize(g->stream)) ? (buffer *)memory : NULL;
+}
+
+static void release(backend *b, buffer *memory) {
+    gpu *g = (gpu *)b;
+    void **all = (void **)g->allocations.data, **last = all + g->allocations.length / sizeof *all - 1;
+    if (!memory) return;
+    queue_send(g);
+    check(g, cudaStreamSynchronize(g->stream));
+    check(g, cudaFree(memory));
+    while (*all != memory) all++;
+    *all = *last;
+    bytes_truncate(&g->allocations, g->allocations.length - sizeof *all);
+}
+
+void *gpu_scratch(gpu *g, size_t size) {
+    if (size <= g->scratch_bytes) return g->scratch;
+    release(&g->base, (buffer *)g->scratch);
+    g->scratch = allocate(&g->base, size);
+    g->scratch_bytes = g->scratch ? size : 0;
+    if (!g->scratch) check(g, cudaErrorMemoryAllocation);
+    return g->scratch;
+}
+
+/* The card hands out memory in steps of 2 MB, and a mixture has tens of thousands of small matrices. */
+static uint8_t *allocate_matrix(gpu *g, size_t size) {
+    size = ROUND_UP(size, 256);
+    if (size > SLAB_BYTES / 8) return (uint8_t *)allocate_dirty(g, size);
+    if (size > g->slab_left) {
+        g->slab = (uint8_t *)allocate_dirty(g, SLAB_BYTES);
+        g->slab_left = g->slab ? SLAB_BYTES : 0;
+    }
+    return g->slab ? g->slab + (g->slab_left -= size) : NULL;
+}
+
+/* The panels that the CPU reads suit the tensor cores too, so only a GGUF's plain rows are put in order. */
+static bool place(backend *b, matrix *m, const void *data, bool) {
+    gpu *g = (gpu *)b;
+    size_t size = weight_matrix_bytes(m->type, m->rows, m->cols), row_bytes = weight_row_bytes(m->type, m->cols);
+    uint8_t *to = allocate_matrix(g, size);
+    if (!to) return false;
+    m->data = (buffer *)to;
+    if (!m->by_rows) return queue_write(g, to, data, size), g->failure == cudaSuccess;
+    for (int first = 0, row = 0; first < m->rows; first = row) {
+        for (; row < m->rows && (row + PANEL_ROWS - first) * row_bytes <= PINNED_BYTES; row += PANEL_ROWS)
+            interleave_panel(g->pinned + (row - first) * row_bytes, m->type, (const uint8_t *)data + row * row_bytes, row_bytes,
+                            MIN(PANEL_ROWS, m->rows - row), m->cols);
+        queue_write(g, to + first * row_bytes, g->pinned, (row - first) * row_bytes);
+    }
+    m->by_rows = false;
+    return g->failure == cudaSuccess;
+}
+
+static void write_buffer(backend *b, buffer *to, const void *data, uint64_t size) { queue_write((gpu *)b, to, data, size); }
+
+static bool read_buffer(backend *b, void *data, buffer *from, uint64_t size, weft_error *err) {
+    gpu *g = (gpu *)b;
+    queue_send(g);
+    for (uint64_t done = 0; g->failure == cudaSuccess;) {
+        size_t n = MIN(size - done, (uint64_t)PINNED_BYTES);
+        if (n) check(g, cudaMemcpyAsync(g->pinned, buffer_at(from, done), n, cudaMemcpyDeviceToHost, g->stream));
+        if (!check(g, cudaStreamSynchronize(g->stream))) break;
+        if (n) memcpy((uint8_t *)data + done, g->pinned, n);
+        if ((done += n) == size && g->failure == cudaSuccess) return true;
+    }
+    if (g->failure == cudaErrorMemoryAllocation)
+        return FAIL(err, WEFT_ERR_MEMORY, "the card is out of memory; ask for a shorter context, or use --device cpu");
+    return FAIL(err, WEFT_ERR_DEVICE, "the card failed: %s; try again, or use --device cpu", cudaGetErrorString(g->failure));
+}
+
+static uint64_t available_memory(backend *b) {
+    size_t left = 0, total;
+    check((gpu *)b, cudaMemGetInfo(&left, &total));
+    return left - MIN(left, RESERVED_BYTES);
+}
+
+struct reading {
+    const uint4 *data;
+    size_t count;
+    uint32_t *sink;
+};
+
+static __global__ void read_all(ARGUMENT reading r) {
+    begin_kernel();
+    uint32_t all = 0;
+#pragma unroll 8
+    for (size_t i = blockIdx.x * blockDim.x + threadIdx.x; i < r.count; i += gridDim.x * blockDim.x) {
+        uint4 x = __ldcs(r.data + i);
+        all ^= x.x ^ x.y ^ x.z ^ x.w;
+    }
+    if (all == 1) *r.sink = all;
+}
+
+static double time_reading(backend *b, buffer *from, uint64_t size) {
+    enum { REPEATS = 4 }; /* so that the launch counts for little */
+    gpu *g = (gpu *)b;
+    reading r = {(const uint4 *)from, size / sizeof(uint4), (uint32_t *)gpu_scratch(g, sizeof(uint32_t))};
+    double best = INFINITY;
+    for (int attempt = 0; attempt < 3; attempt++) {
+        double start = clock_seconds();
+        for (int i = 0; i < REPEATS; i++) launch(b, read_all, 4 * g->n_multiprocessors, 512, r);
+        read_buffer(b, NULL, NULL, 0, NULL);
+        best = fmin(best, (clock_seconds() - start) / REPEATS);
+    }
+    return best;
+}
+
+static void destroy(backend *b) {
+    gpu *g = (gpu *)b;
+    if (g->stream) check(g, cudaStreamSynchronize(g->stream));
+    queue_free(g);
+    for (size_t i = 0; i < g->allocations.length / sizeof(void *); i++) check(g, cudaFree(((void **)g->allocations.data)[i]));
+    if (g->pinned) check(g, cudaFreeHost(g->pinned));
+    if (g->stream) check(g, cudaStreamDestroy(g->stream));
+    bytes_free(&g->allocations);
+    free(g);
+}
+
+static bool find_card(cudaDeviceProp *card, weft_error *err) {
+    int driver = 0;
+    if (cudaDriverGetVersion(&driver) != cudaSuccess || !driver)
+        return FAIL(err, WEFT_ERR_NOT_FOUND, "this machine has no NVIDIA driver; install one, or use --device cpu");
+    if (driver / 1000 < CUDART_VERSION / 1000)
+        return FAIL(err, WEFT_ERR_UNSUPPORTED, "the NVIDIA driver is for CUDA %d.%d, but weft was built with CUDA %d; update the driver",
+                    driver / 1000, driver % 1000 / 10, CUDART_VERSION / 1000);
+    cudaError_t result = cudaGetDeviceProperties(card, 0);
+    if (result != cudaSuccess)
+        return FAIL(err, result == cudaErrorNoDevice ? WEFT_ERR_NOT_FOUND : WEFT_ERR_DEVICE, "cannot use an NVIDIA card: %s; use --device cpu",
+                    cudaGetErrorString(result));
+    return card->major >= 8 ||
+           FAIL(err, WEFT_ERR_UNSUPPORTED, "the %s has compute capability %d.%d, and weft needs 8.0 (RTX 30) or later; use --device cpu",
+                card->name, card->major, card->minor);
+}
+
+backend *cuda_open(weft_error *err) {
+    cudaDeviceProp card;
+    if (!find_card(&card, err)) return NULL;
+    gpu *g = (gpu *)calloc(1, sizeof *g);
+    if (!g) return FAIL_MEMORY(err), (backend *)NULL;
+    backend *b = &g->base;
+    snprintf(b->name, sizeof b->name, "cuda (%.50s)", card.name);
+    b->threads = 1, b->free_rows = 24, b->prefill_rows = MAX_PASS_ROWS;
+    b->destroy = destroy, b->allocate = allocate, b->release = release, b->place = place;
+    b->write = write_buffer, b->read = read_buffer, b->available_memory = available_memory, b->time_reading = time_reading;
+#define FILL_OP(op) b->op = cuda_##op;
+    FOR_EACH_OP(FILL_OP)
+    g->n_multiprocessors = card.multiProcessorCount;
+    /* Code that was built for an older card does not wait for its inputs by itself. */
+    cudaFuncAttributes built;
+    if (check(g, cudaFuncGetAttributes(&built, read_all)) && check(g, cudaStreamCreateWithFlags(&g->stream, cudaStreamNonBlocking)) &&
+        check(g, cudaMallocHost(&g->pinned, PINNED_BYTES)) && queue_init(g)) {
+        g->overlaps = built.ptxVersion >= 90 && !getenv("NOPDL");
+        return b;
+    }
+    error_set(err, WEFT_ERR_DEVICE, "cannot start on the %s: %s; use --device cpu", card.name, cudaGetErrorString(g->failure));
+    destroy(b);
+    return NULL;
+}

@@ -1,0 +1,109 @@
+/* What the CUDA backend's files share. An operation only notes its kernel launches; queue.cu sends them. */
+#pragma once
+
+#include <cuda_fp16.h>
+#include <cuda_runtime.h>
+#include <math.h>
+#include <string.h>
+
+extern "C" {
+#include "backend/cuda/cuda.h"
+#include "base/bytes.h"
+}
+
+struct queue;
+
+struct gpu {
+    backend base;
+    cudaError_t failure; /* the first; every read from then on reports it */
+    cudaStream_t stream;
+    int n_multiprocessors;
+    bool overlaps; /* a kernel may start before the last one has ended */
+    bool walk_ready; /* that kernel has been granted its shared memory */
+    struct queue *queue;
+    bytes allocations;
+    uint8_t *slab; /* what is left of the newest block that matrices share */
+    size_t slab_left;
+    uint8_t *pinned; /* PINNED_BYTES for transfers */
+    void *scratch;
+    size_t scratch_bytes;
+};
+
+enum { PINNED_BYTES = 16 << 20 };
+
+inline bool check(gpu *g, cudaError_t result) {
+    if (g->failure == cudaSuccess) g->failure = result;
+    return result == cudaSuccess;
+}
+
+/* Memory that is the operation's own until the next one. NULL after a failure, when nothing is launched any more. */
+void *gpu_scratch(gpu *g, size_t size);
+
+bool queue_init(gpu *g);
+void queue_free(gpu *g);
+void queue_launch(gpu *g, const void *kernel, dim3 grid, int threads, int shared_bytes, const void *argument, size_t size);
+void queue_write(gpu *g, void *to, const void *data, size_t size);
+/* Hands all that is noted to the stream. */
+void queue_send(gpu *g);
+
+/* A kernel has one argument, and calls await_inputs before it touches anything that a kernel writes. */
+template <typename T> void launch(backend *b, void (*kernel)(T), dim3 grid, int threads, const T &argument, int shared_bytes = 0) {
+    queue_launch((gpu *)b, (const void *)kernel, grid, threads, shared_bytes, &argument, sizeof argument);
+}
+
+#define DECLARE_OP(op) void cuda_##op(backend *b, const op_##op *arguments);
+FOR_EACH_OP(DECLARE_OP)
+#undef DECLARE_OP
+
+/* ---- For kernels ---- */
+
+#define DEVICE __device__ __forceinline__
+#define ARGUMENT const __grid_constant__
+#define UNROLL _Pragma("unroll")
+#define EACH(i, n) UNROLL for (int i = 0; i < (n); i++)
+
+enum { WARP = 32 };
+constexpr unsigned ALL_LANES = ~0u;
+
+DEVICE int lane_number() { return threadIdx.x % WARP; }
+DEVICE int warp_number() { return threadIdx.x / WARP; }
+DEVICE float *floats_in(buffer *b) { return (float *)b; }
+DEVICE float *row_in(buffer *b, int row, int cols) { return (float *)b + (size_t)row * cols; }
+
+/* From compute capability 9.0 on, the next kernel gets ready, and fetches its weights, while this one runs. */
+DEVICE void let_next_start() {
+#if __CUDA_ARCH__ >= 900
+    asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
+DEVICE void await_inputs() {
+#if __CUDA_ARCH__ >= 900
+    asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+DEVICE void begin_kernel() { let_next_start(), await_inputs(); }
+
+/* For a whole warp. Both are multiples of 16. */
+DEVICE void prefetch(const void *at, int size) {
+#if __CUDA_ARCH__ >= 900
+    if (!lane_number() && size > 0) asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(at), "r"(size));
+#else
+    for (int i = 64 * lane_number(); i < size; i += 64 * WARP) asm volatile("prefetch.global.L2 [%0];" ::"l"((const char *)at + i));
+#endif
+}
+
+/* Over each run of LANES lanes; all of them get the same bits. */
+template <int LANES = WARP> DEVICE float warp_sum(float x) {
+    UNROLL for (int distance = LANES / 2; distance; distance /= 2) x += __shfl_xor_sync(ALL_LANES, x, distance);
+    return x;
+}
+
+DEVICE float warp_largest(float x) {
+    UNROLL for (int distance = WARP / 2; distance; distance /= 2) x = fmaxf(x, __shfl_xor_sync(ALL_LANES, x, distance));
+    return x;
+}
+
+DEVICE float sigmoid(float x) { return 1 / (1 + expf(-x)); }
+DEVICE float silu(float x) { return x / (1 + expf(-x)); }

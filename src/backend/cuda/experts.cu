@@ -1,0 +1,124 @@
+/* A mixture of experts. A use is one row's choice of one expert, and uses are sorted by expert into tiles of tokens.
+ * Grids are as large as any routing could need, and the blocks that find no tile leave at once. */
+#include "backend/cuda/tiles.cuh"
+
+enum { MAX_USES = MAX_PASS_ROWS * MAX_CHOICES, MAX_TILES = MAX_USES / TILE_TOKENS + MAX_EXPERTS + 1, ROUTE_THREADS = 1024 };
+
+struct expert_tile {
+    int expert, count, uses[TILE_TOKENS];
+};
+
+struct routing {
+    int n_tiles;
+    int experts[MAX_USES];
+    float weights[MAX_USES];
+    expert_tile tiles[MAX_TILES];
+};
+
+struct mixture {
+    op_experts op;
+    routing *routes;
+    activations hidden; /* by use */
+    float *results;     /* [use][in.cols] */
+    int n_choices, down;
+};
+
+static __device__ void route_row(const mixture &m, int row) {
+    const op_experts &op = m.op;
+    const float *logits = row_in(op.router_logits, row, op.n_experts);
+    int lane = lane_number(), own = 0;
+    unsigned taken = 0; /* of this lane's experts */
+    float own_logit = -INFINITY;
+    for (int choice = 0; choice < op.n_chosen; choice++) {
+        float best = -INFINITY;
+        int place = MAX_EXPERTS;
+        for (int e = lane; e < op.n_experts; e += WARP)
+            if (!(taken >> e / WARP & 1) && (place == MAX_EXPERTS || logits[e] > best)) best = logits[e], place = e;
+        float largest = warp_largest(best);
+        place = __reduce_min_sync(ALL_LANES, best < largest ? MAX_EXPERTS : place);
+        if (place % WARP == lane) taken |= 1u << place / WARP;
+        if (lane == choice) own = place, own_logit = logits[place];
+    }
+    float largest = __shfl_sync(ALL_LANES, own_logit, 0), weight = expf(own_logit - largest), total = op.renormalize ? weight : 0;
+    for (int e = lane; !op.renormalize && e < op.n_experts; e += WARP) total += expf(logits[e] - largest);
+    weight /= warp_sum(total);
+    if (lane == op.n_chosen && op.shared_logits) own = op.n_experts, weight = sigmoid(floats_in(op.shared_logits)[row]);
+    if (lane < m.n_choices) m.routes->experts[row * m.n_choices + lane] = own, m.routes->weights[row * m.n_choices + lane] = weight;
+}
+
+/* Which tile a use lands in is left to chance, since it changes no bit. */
+static __global__ void __launch_bounds__(ROUTE_THREADS) route(ARGUMENT mixture m) {
+    __shared__ int counts[MAX_EXPERTS + 1], first_tile[MAX_EXPERTS + 1], n_tiles;
+    for (int e = threadIdx.x; e <= m.op.n_experts; e += ROUTE_THREADS) counts[e] = 0;
+    if (!threadIdx.x) n_tiles = 0;
+    begin_kernel();
+    routing *r = m.routes;
+    for (int row = warp_number(); row < m.op.in.n_rows; row += ROUTE_THREADS / WARP) route_row(m, row);
+    __syncthreads();
+    int n_uses = m.op.in.n_rows * m.n_choices, places[MAX_USES / ROUTE_THREADS];
+    EACH (i, MAX_USES / ROUTE_THREADS)
+        if (i * ROUTE_THREADS + threadIdx.x < n_uses) places[i] = atomicAdd(&counts[r->experts[i * ROUTE_THREADS + threadIdx.x]], 1);
+    __syncthreads();
+    for (int e = threadIdx.x; e <= m.op.n_experts; e += ROUTE_THREADS)
+        if (counts[e]) first_tile[e] = atomicAdd(&n_tiles, CEIL_DIV(counts[e], TILE_TOKENS));
+    __syncthreads();
+    EACH (i, MAX_USES / ROUTE_THREADS) {
+        int use = i * ROUTE_THREADS + threadIdx.x;
+        if (use >= n_uses) break;
+        int e = r->experts[use];
+        expert_tile *tile = &r->tiles[first_tile[e] + places[i] / TILE_TOKENS];
+        tile->uses[places[i] % TILE_TOKENS] = use;
+        if (places[i] % TILE_TOKENS == 0) tile->expert = e, tile->count = min(TILE_TOKENS, counts[e] - places[i]);
+    }
+    if (!threadIdx.x) r->n_tiles = n_tiles;
+}
+
+template <int TYPES> static __global__ void __launch_bounds__(2 * SEGMENTS * WARP) multiply_experts(ARGUMENT mixture m) {
+    __shared__ __align__(16) tile_block<SEGMENTS, 2> shared;
+    begin_kernel();
+    const expert_tile &tile = m.routes->tiles[blockIdx.y];
+    if (blockIdx.y >= m.routes->n_tiles) return;
+    const expert *w = (const expert *)m.op.experts + tile.expert;
+    tile_task t = {&w->gate, &w->up, (int)blockIdx.x, {0, tile.count, tile.uses, m.n_choices}, floats_in(m.hidden.floats), m.hidden.cols};
+    if (m.down) t = {&w->down, NULL, 2 * (int)blockIdx.x, {0, tile.count, tile.uses, 1}, m.results, m.op.in.cols};
+    shared.run<1, TYPES>(t, m.down ? m.hidden : m.op.in);
+}
+
+static __global__ void round_hidden(ARGUMENT mixture m) {
+    begin_kernel();
+    int use = blockIdx.x;
+    const expert &w = ((const expert *)m.op.experts)[m.routes->experts[use]];
+    const float *x = row_in(m.hidden.floats, use, m.hidden.cols);
+    int width = w.down.cols;
+    for (int group = warp_number(); group < groups_in(width); group += blockDim.x / WARP) {
+        int col = group * GROUP_COLS + 2 * lane_number();
+        round_group(m.hidden, use, group, {col < width ? x[col] : 0, col + 1 < width ? x[col + 1] : 0}, w.channel_scales);
+    }
+    for (int col = threadIdx.x; w.squares && col <= width; col += blockDim.x) atomicAdd(floats_in(w.squares) + col, col < width ? x[col] * x[col] : 1);
+}
+
+static __global__ void combine(ARGUMENT mixture m) {
+    begin_kernel();
+    int row = blockIdx.y, col = blockIdx.x * blockDim.x + threadIdx.x, cols = m.op.in.cols;
+    if (col >= cols) return;
+    float sum = row_in(m.op.out, row, cols)[col];
+    EACH (choice, MAX_CHOICES) {
+        int use = row * m.n_choices + choice;
+        if (choice < m.n_choices) sum += m.routes->weights[use] * m.results[(size_t)use * cols + col];
+    }
+    row_in(m.op.out, row, cols)[col] = sum;
+}
+
+void cuda_experts(backend *b, const op_experts *op) {
+    int n_choices = op->n_chosen + (op->shared_logits != NULL), uses = op->in.n_rows * n_choices, cols = op->in.cols;
+    int tiles = MIN(uses, uses / TILE_TOKENS + op->n_experts + 1), width = ROUND_UP(op->widest, 4);
+    buffer *floats = buffer_at(op->work, rounded_bytes(uses, width));
+    mixture m = {*op, (routing *)gpu_scratch((gpu *)b, sizeof(routing)), {uses, width, floats, op->work}, (float *)floats + (size_t)uses * width, n_choices, 0};
+    auto multiply = op->only_q4 ? multiply_experts<Q4_TYPE> : multiply_experts<ANY_TYPE>;
+    launch(b, route, 1, ROUTE_THREADS, m);
+    launch(b, multiply, dim3(CEIL_DIV(op->widest, PANEL_ROWS), tiles), 2 * SEGMENTS * WARP, m);
+    launch(b, round_hidden, uses, 256, m);
+    m.down = 1;
+    launch(b, multiply, dim3(CEIL_DIV(cols, 2 * PANEL_ROWS), tiles), 2 * SEGMENTS * WARP, m);
+    launch(b, combine, dim3(CEIL_DIV(cols, 256), op->in.n_rows), 256, m);
+}

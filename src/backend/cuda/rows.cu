@@ -1,0 +1,130 @@
+/* The operations that take each row on its own: lookup, angles, preparing inputs, and copies. */
+#include "backend/cuda/weights.cuh"
+
+enum { THREADS = 256, WARPS = THREADS / WARP };
+
+template <typename F> DEVICE float integer_weight(const matrix &m, int row, unsigned col) {
+    block_row b = {block_at<F>(m, row / PANEL_ROWS, col), row % PANEL_ROWS / 4, row % 4};
+    scaling s = F::scales(b, col % F::COLS / F::SPAN * F::SPAN);
+    return s.scale * (float)(F::codes(b, col % F::COLS / 4 * 4) >> col % 4 * 8 & 255) - s.offset;
+}
+
+/* Integer types have their padding too. */
+static __device__ float weight_at(const matrix &m, int row, int col) {
+#define WEIGHT_CASE(TYPE, ...) case WEIGHT_##TYPE: return integer_weight<format<WEIGHT_##TYPE>>(m, row, col);
+    switch (m.type) {
+        EACH_INTEGER_TYPE(WEIGHT_CASE)
+    default: return col < m.cols ? float_weight(m, row, col) : 0;
+    }
+}
+
+static __global__ void embed(ARGUMENT op_embed op) {
+    begin_kernel();
+    int row = blockIdx.y, token = ((const batch_row *)op.batch.rows)[row].token, cols = op.table.cols;
+    int col = 2 * (blockIdx.x * THREADS + threadIdx.x);
+    if (col >= groups_in(cols) * GROUP_COLS) return;
+    float x[2];
+    EACH (i, 2) x[i] = weight_at(op.table, token, col + i) + (op.remainder.data ? weight_at(op.remainder, token, col + i) : 0);
+    if (op.channel_scales) {
+        float2 turned = hadamard({x[0], x[1]});
+        x[0] = turned.x * floats_in(op.channel_scales)[col], x[1] = turned.y * floats_in(op.channel_scales)[col + 1];
+    }
+    EACH (i, 2) if (col + i < cols) row_in(op.out, row, cols)[col + i] = x[i];
+}
+
+void cuda_embed(backend *b, const op_embed *op) {
+    launch(b, embed, dim3(CEIL_DIV(op->table.cols, 2 * THREADS), op->batch.n_rows), THREADS, *op);
+}
+
+static __global__ void angles(ARGUMENT op_angles op) {
+    begin_kernel();
+    int i = threadIdx.x, position = ((const batch_row *)op.batch.rows)[blockIdx.x].position + op.shift;
+    if (i >= op.n_pairs) return;
+    float sine, cosine, *out = row_in(op.out, blockIdx.x, 2 * op.n_pairs);
+    sincosf((float)position * floats_in(op.frequencies)[i], &sine, &cosine);
+    out[i] = cosine * op.magnitude, out[i + op.n_pairs] = sine * op.magnitude;
+}
+
+void cuda_angles(backend *b, const op_angles *op) { launch(b, angles, op->batch.n_rows, MAX_HEAD_DIM / 2, *op); }
+
+DEVICE float2 pair_at(const float *x, int col, int cols) {
+    if (cols % 2 == 0) return col < cols ? *(const float2 *)(x + col) : float2{};
+    return {col < cols ? x[col] : 0, col + 1 < cols ? x[col + 1] : 0};
+}
+
+/* Blocks share a row's groups, and each finds the whole row's norm for itself. */
+static __global__ void __launch_bounds__(THREADS) prepare(ARGUMENT op_prepare op) {
+    __shared__ float parts[WARPS];
+    let_next_start();
+    int row = blockIdx.y, cols = op.out.cols, first = blockIdx.x * WARPS + warp_number();
+    if (!row && first < cols / GROUP_COLS) {
+        if (op.norm) prefetch(floats_in(op.norm) + first * GROUP_COLS, GROUP_COLS * sizeof(float));
+        if (op.channel_scales) prefetch(floats_in(op.channel_scales) + first * GROUP_COLS, GROUP_COLS * sizeof(float));
+    }
+    await_inputs();
+    const float *in = row_in(op.in, op.chosen_rows ? ((const int32_t *)op.chosen_rows)[row] : row, cols);
+    float factor = 0;
+    if (op.norm) {
+        float sum = 0;
+#pragma unroll 8
+        for (int col = 2 * threadIdx.x; col < cols; col += 2 * THREADS) {
+            float2 x = pair_at(in, col, cols);
+            sum = fmaf(x.y, x.y, fmaf(x.x, x.x, sum));
+        }
+        parts[warp_number()] = warp_sum(sum);
+        __syncthreads();
+        factor = 1 / sqrtf(warp_sum<WARPS>(parts[lane_number() % WARPS]) / (float)cols + op.epsilon);
+    }
+    for (int group = first; group < groups_in(cols); group += gridDim.x * WARPS) {
+        int col = group * GROUP_COLS + 2 * lane_number();
+        float2 x = pair_at(in, col, cols);
+        if (op.norm) {
+            float2 w = pair_at(floats_in(op.norm), col, cols), bias = op.norm_bias ? pair_at(floats_in(op.norm_bias), col, cols) : float2{};
+            x = {x.x * factor * w.x + bias.x, x.y * factor * w.y + bias.y};
+            if (col < cols) row_in(op.out.floats, row, cols)[col] = x.x;
+            if (col + 1 < cols) row_in(op.out.floats, row, cols)[col + 1] = x.y;
+        }
+        if (op.out.rounded) round_group(op.out, row, group, x, op.channel_scales);
+    }
+}
+
+void cuda_prepare(backend *b, const op_prepare *op) {
+    int each = op->out.n_rows > 64 ? 4 * WARPS : WARPS;
+    if (op->norm || op->out.rounded) launch(b, prepare, dim3(CEIL_DIV(groups_in(op->out.cols), each), op->out.n_rows), THREADS, *op);
+}
+
+static __global__ void sum_squares(ARGUMENT op_sum_squares op) {
+    begin_kernel();
+    int col = blockIdx.x * THREADS + threadIdx.x;
+    if (col > op.in.cols) return;
+    float sum = floats_in(op.sums)[col];
+    for (int row = 0; row < op.in.n_rows; row++) {
+        float x = col < op.in.cols ? row_in(op.in.floats, row, op.in.cols)[col] : 1;
+        sum += x * x;
+    }
+    floats_in(op.sums)[col] = sum;
+}
+
+void cuda_sum_squares(backend *b, const op_sum_squares *op) { launch(b, sum_squares, op->in.cols / THREADS + 1, THREADS, *op); }
+
+template <typename T> static __global__ void copy(ARGUMENT op_copy op) {
+    begin_kernel();
+    for (size_t i = (size_t)blockIdx.x * THREADS + threadIdx.x; i < op.size / sizeof(T); i += (size_t)gridDim.x * THREADS)
+        ((T *)op.to)[i] = ((const T *)op.from)[i];
+}
+
+void cuda_copy(backend *b, const op_copy *op) {
+    int blocks = (int)MIN(CEIL_DIV(op->size, sizeof(uint4) * THREADS), 4096);
+    bool aligned = ((uintptr_t)op->to | (uintptr_t)op->from | op->size) % sizeof(uint4) == 0;
+    launch(b, aligned ? copy<uint4> : copy<uint8_t>, blocks, THREADS, *op);
+}
+
+static __global__ void move_rows(ARGUMENT op_move_rows op) {
+    begin_kernel();
+    int row = blockIdx.y, col = blockIdx.x * THREADS + threadIdx.x;
+    if (col >= op.cols) return;
+    float x = row_in(op.from, op.rows ? ((const int32_t *)op.rows)[row] : row, op.from_stride)[col], *to = row_in(op.to, row, op.to_stride) + col;
+    *to = op.add ? *to + x : x;
+}
+
+void cuda_move_rows(backend *b, const op_move_rows *op) { launch(b, move_rows, dim3(CEIL_DIV(op->cols, THREADS), op->n_rows), THREADS, *op); }

@@ -1,0 +1,141 @@
+/* The operations that pick: the largest values, and chosen rows. */
+#include "backend/cuda/weights.cuh"
+
+enum { TOP_THREADS = MAX_TOP, MOST_CONTENDERS = 4096 };
+
+/* Orders as the value, and then as the place reversed. No two are equal, and none is 0. */
+DEVICE uint64_t rank_key(float value, int place) {
+    uint32_t bits = __float_as_uint(value + 0.0f);
+    return (uint64_t)(bits >> 31 ? ~bits : bits | 1u << 31) << 32 | (uint32_t)~place;
+}
+
+/* Largest first; `count` is a power of two. */
+static __device__ void sort_keys(uint64_t *keys, int count) {
+    __syncthreads();
+    for (int run = 2; run <= count; run *= 2) {
+        for (int distance = run / 2; distance; distance /= 2) {
+            for (int pair = threadIdx.x; pair < count / 2; pair += TOP_THREADS) {
+                int i = 2 * pair - (pair & (distance - 1));
+                uint64_t a = keys[i], b = keys[i + distance];
+                if ((a < b) == !(i & run)) keys[i] = b, keys[i + distance] = a;
+            }
+            if (distance > WARP || (distance == 1 && run >= 2 * WARP)) __syncthreads();
+            else __syncwarp();
+        }
+    }
+    __syncthreads();
+}
+
+template <typename Visit> DEVICE void scan_row(const float *row, int cols, Visit visit) {
+    int quads = (uintptr_t)row % sizeof(float4) ? 0 : cols / 4;
+#pragma unroll 8
+    for (int i = threadIdx.x; i < quads; i += TOP_THREADS) {
+        float4 x = ((const float4 *)row)[i];
+        visit(x.x, 4 * i), visit(x.y, 4 * i + 1), visit(x.z, 4 * i + 2), visit(x.w, 4 * i + 3);
+    }
+    for (int i = 4 * quads + threadIdx.x; i < cols; i += TOP_THREADS) visit(row[i], i);
+}
+
+/* The threads' own best values set a bar that few others clear. */
+static __global__ void __launch_bounds__(TOP_THREADS) top(ARGUMENT op_top op) {
+    __shared__ uint64_t keys[MOST_CONTENDERS];
+    __shared__ int n_contenders;
+    begin_kernel();
+    const float *row = row_in(op.in, blockIdx.x, op.cols);
+    float best = -INFINITY;
+    int place = -1;
+    scan_row(row, op.cols, [&](float x, int i) {
+        if (x > best) best = x, place = i;
+    });
+    keys[threadIdx.x] = place < 0 ? 0 : rank_key(best, place);
+    sort_keys(keys, TOP_THREADS);
+    for (int found = MOST_CONTENDERS + 1; found > MOST_CONTENDERS;) {
+        uint64_t bar = keys[op.count - 1];
+        float lowest = bar ? row[~(uint32_t)bar] : -INFINITY;
+        if (!threadIdx.x) n_contenders = 0;
+        __syncthreads();
+        scan_row(row, op.cols, [&](float x, int i) {
+            if (x < lowest || rank_key(x, i) < bar) return;
+            int at = atomicAdd(&n_contenders, 1);
+            if (at < MOST_CONTENDERS) keys[at] = rank_key(x, i);
+        });
+        __syncthreads();
+        found = n_contenders;
+        int size = 2;
+        while (size < min(found, MOST_CONTENDERS)) size *= 2;
+        for (int i = found + threadIdx.x; i < size; i += TOP_THREADS) keys[i] = 0;
+        sort_keys(keys, size);
+    }
+    if (threadIdx.x >= op.count) return;
+    place = (int)~(uint32_t)keys[threadIdx.x];
+    ((int32_t *)op.places)[blockIdx.x * op.count + threadIdx.x] = place;
+    row_in(op.values, blockIdx.x, op.count)[threadIdx.x] = row[place];
+}
+
+void cuda_top(backend *b, const op_top *op) { launch(b, top, op->n_rows, TOP_THREADS, *op); }
+
+struct refinement {
+    op_refine op;
+    const int32_t *tokens; /* [rows][gridDim.x] */
+};
+
+/* One block for each logit, and one thread for each word of the remainder's row. */
+static __global__ void refine(ARGUMENT refinement r) {
+    typedef format<WEIGHT_Q4> q4;
+    __shared__ float parts[8];
+    begin_kernel();
+    const activations &in = r.op.in;
+    int row = blockIdx.y, token = r.tokens[row * gridDim.x + blockIdx.x], word = threadIdx.x % 8;
+    float sum = 0;
+    for (int group = threadIdx.x / 8; group < groups_in(in.cols); group += blockDim.x / 8) {
+        const uint8_t *block = block_at<q4>(r.op.remainder, token / PANEL_ROWS, group * GROUP_COLS);
+        const uint8_t *record = (const uint8_t *)in.rounded + record_of(row, in.cols) + group * RECORD_BYTES;
+        uint32_t packed = ((const uint32_t *)block)[word * PANEL_ROWS + token % PANEL_ROWS];
+        int2 codes = *(const int2 *)(record + code_place(row, 8 * word));
+        int dot = __dp4a((int)((packed << 4 & 0xF0F0F0F0) ^ 0x80808080), codes.x, __dp4a((int)((packed & 0xF0F0F0F0) ^ 0x80808080), codes.y, 0));
+        float scale = __half2float(((const __half *)(block + 32 * PANEL_ROWS))[token % PANEL_ROWS]) / 16;
+        sum = fmaf((float)dot, scale * ((const float *)(record + SCALES_AT))[row % TILE_TOKENS], sum);
+    }
+    parts[warp_number()] = warp_sum(sum);
+    __syncthreads();
+    sum = warp_sum<8>(parts[lane_number() % 8]);
+    if (!threadIdx.x) row_in(r.op.logits, row, r.op.remainder.rows)[token] += sum;
+}
+
+void cuda_refine(backend *b, const op_refine *op) {
+    int count = MIN(REFINED_LOGITS, op->remainder.rows), all = MAX_PASS_ROWS * REFINED_LOGITS;
+    int32_t *tokens = (int32_t *)gpu_scratch((gpu *)b, 2 * all * sizeof(int32_t));
+    op_top choice = {op->logits, op->in.n_rows, op->remainder.rows, count, (buffer *)tokens, (buffer *)(tokens + all)};
+    cuda_top(b, &choice);
+    launch(b, refine, dim3(count, op->in.n_rows), 8 * WARP, refinement{*op, tokens});
+}
+
+struct gathering {
+    op_gather op;
+    int block_bytes, n_blocks, together; /* rows that are interleaved */
+    uint8_t unit_of[MAX_BLOCK_BYTES];    /* for each byte of a block, the size of the unit that starts there, or 0 */
+};
+
+static __global__ void gather(ARGUMENT gathering g) {
+    begin_kernel();
+    int from = ((const int32_t *)g.op.rows)[blockIdx.x], to = g.op.first + blockIdx.x, size = g.block_bytes * g.n_blocks;
+    for (int i = threadIdx.x; i < size; i += blockDim.x) {
+        int unit = g.unit_of[i % g.block_bytes];
+        auto place = [&](const matrix &m, int row) {
+            return (uint8_t *)m.data + ((size_t)(row / g.together) * size + i) * g.together + row % g.together * unit;
+        };
+        if (unit == 4) *(uint32_t *)place(g.op.to, to) = *(const uint32_t *)place(g.op.from, from);
+        else if (unit == 2) *(uint16_t *)place(g.op.to, to) = *(const uint16_t *)place(g.op.from, from);
+        else if (unit) *place(g.op.to, to) = *place(g.op.from, from);
+    }
+}
+
+void cuda_gather(backend *b, const op_gather *op) {
+    const weight_format *format = &weight_formats[op->to.type];
+    gathering g = {*op, format->block_bytes, (int)weight_row_bytes(op->to.type, op->to.cols) / format->block_bytes,
+                   is_float(op->to.type) ? 1 : PANEL_ROWS, {(uint8_t)format->block_bytes}};
+    int at = 0;
+    for (const uint8_t *field = format->fields; *field; field++)
+        for (int end = at + *field; at < end; at += g.unit_of[at]) g.unit_of[at] = MIN(*field, 4);
+    launch(b, gather, op->count, 1024, g);
+}
