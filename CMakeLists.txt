@@ -1,8 +1,9 @@
-cmake_minimum_required(VERSION 3.16)
+cmake_minimum_required(VERSION 3.18)
 project(weft VERSION 0.1.0 LANGUAGES C)
 
 option(WEFT_CORE_ONLY "Build only what needs no packages: bench, eval --ids and the kernel checker" OFF)
 option(WEFT_TESTS "Build the unit tests (needs cmocka)" OFF)
+option(WEFT_CUDA "Build the CUDA backend if nvcc 12.3 or later is found" ON)
 option(WEFT_WERROR "Treat warnings as errors" OFF)
 set(WEFT_SANITIZE "" CACHE STRING "Sanitizers to build with, such as address,undefined")
 
@@ -14,11 +15,14 @@ set(CMAKE_C_STANDARD 11)
 set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
 add_compile_definitions(_GNU_SOURCE WEFT_VERSION="${PROJECT_VERSION}")
 # Exactness needs every rounding to be the one that the source spells out.
-add_compile_options(-ffp-contract=off -fno-math-errno -Wall -Wextra -Wvla -Wstrict-prototypes
-                    $<IF:$<C_COMPILER_ID:GNU>,-Wshadow=local,-Wshadow>)
+set(c_options -ffp-contract=off -fno-math-errno -Wall -Wextra -Wvla -Wstrict-prototypes
+              $<IF:$<C_COMPILER_ID:GNU>,-Wshadow=local,-Wshadow>)
+set(cuda_options --fmad=false -Xcompiler=-Wall,-fno-exceptions,-fno-threadsafe-statics)
 if(WEFT_WERROR)
-  add_compile_options(-Werror)
+  list(APPEND c_options -Werror)
+  list(APPEND cuda_options -Werror=all-warnings)
 endif()
+add_compile_options("$<$<COMPILE_LANGUAGE:C>:${c_options}>" "$<$<COMPILE_LANGUAGE:CUDA>:${cuda_options}>")
 if(WEFT_SANITIZE)
   add_compile_definitions(WEFT_SANITIZED)
   add_compile_options(-O2 -fsanitize=${WEFT_SANITIZE} -fno-sanitize-recover=all -fno-omit-frame-pointer)
@@ -48,6 +52,36 @@ endif()
 add_library(weft_core STATIC ${core_sources})
 target_link_libraries(weft_core PUBLIC Threads::Threads m)
 
+if(WEFT_CUDA AND NOT WEFT_SANITIZE)
+  find_package(CUDAToolkit 12.3 QUIET)
+endif()
+if(CUDAToolkit_FOUND)
+  set(CMAKE_CUDA_COMPILER "${CUDAToolkit_NVCC_EXECUTABLE}")
+  # Cards from 8.0 to 8.9 run the first; later ones run the second, or have the driver compile it.
+  set(CMAKE_CUDA_ARCHITECTURES "80-real;90" CACHE STRING "The cards to build for")
+  set(CMAKE_CUDA_STANDARD 17)
+  enable_language(CUDA)
+  file(GLOB cuda_sources CONFIGURE_DEPENDS src/backend/cuda/*.cu)
+  add_library(weft_cuda OBJECT ${cuda_sources})
+  target_sources(weft_core PRIVATE $<TARGET_OBJECTS:weft_cuda>)
+  set_source_files_properties(src/backend/backend.c PROPERTIES COMPILE_DEFINITIONS WEFT_CUDA)
+  target_link_libraries(weft_core PUBLIC CUDA::cudart_static) # it finds the driver at run time, if there is one
+endif()
+
+# These need no packages, so that they run on any machine with a card.
+enable_testing()
+if(WEFT_TESTS OR WEFT_CORE_ONLY)
+  set(card_tests device exactness speculation engine)
+endif()
+foreach(name ${card_tests})
+  add_executable(cuda_${name} tests/unit/test_${name}.c)
+  target_include_directories(cuda_${name} PRIVATE tests/unit/plain)
+  target_compile_definitions(cuda_${name} PRIVATE TESTED_DEVICE="cuda")
+  target_link_libraries(cuda_${name} weft_core)
+  add_test(NAME cuda_${name} COMMAND cuda_${name})
+  set_tests_properties(cuda_${name} PROPERTIES SKIP_RETURN_CODE 77 LABELS cuda)
+endforeach()
+
 add_executable(check_kernels tests/check_kernels.c)
 target_link_libraries(check_kernels weft_core)
 
@@ -72,7 +106,6 @@ add_executable(weft ${cli_sources})
 target_link_libraries(weft weft_library PkgConfig::EDITOR)
 
 if(WEFT_TESTS)
-  enable_testing()
   add_test(NAME check_kernels COMMAND check_kernels)
   pkg_check_modules(CMOCKA REQUIRED IMPORTED_TARGET cmocka)
   file(GLOB unit_tests CONFIGURE_DEPENDS tests/unit/test_*.c)

@@ -7,18 +7,17 @@
 
 #ifndef WEFT_CUDA
 backend *cuda_open(weft_error *err) {
-    error_set(err, WEFT_ERR_NOT_FOUND, "this build has no CUDA backend; build weft where nvcc is installed, or use the CPU");
+    error_set(err, WEFT_ERR_NOT_FOUND,
+              "this build has no CUDA backend; build weft where nvcc is installed, or use the CPU");
     return NULL;
 }
 #endif
 
+bool backend_check_name(const char *device, weft_error *err) {
+    return !device || !strcmp(device, "auto") || !strcmp(device, "cpu") || !strcmp(device, "cuda") ||
+           FAIL(err, WEFT_ERR_ARGUMENT, "unknown device '%s'; use auto, cpu or cuda", device);
+}
+
 backend *backend_open(const char *device, int threads, weft_error *err) {
-    if (!device || !strcmp(device, "auto")) {
-        backend *card = cuda_open(NULL);
-        return card ? card : cpu_open(threads, err);
-    }
-    if (!strcmp(device, "cpu")) return cpu_open(threads, err);
-    if (!strcmp(device, "cuda")) return cuda_open(err);
-    error_set(err, WEFT_ERR_ARGUMENT, "unknown device '%s'; use auto, cpu or cuda", device);
-    return NULL;
+    return strcmp(device, "cuda") == 0 ? cuda_open(err) : cpu_open(threads, err);
 }

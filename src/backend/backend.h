@@ -9,7 +9,7 @@ typedef struct backend backend;
 struct backend {
     char name[64];
     int threads;
-    float free_rows; /* roughly, the rows that it can multiply in the time of reading the weights */
+    float free_rows;  /* roughly, the rows that it can multiply in the time of reading the weights */
     int prefill_rows; /* enough to hide reading the weights, few enough to keep others' replies flowing */
     bool lazy_memory; /* a buffer costs nothing until it is used */
 
@@ -35,5 +35,8 @@ struct backend {
 #undef DECLARE_OP
 };
 
-/* `device` is "cpu", "cuda", or "auto" (or NULL) for the second if it works. 0 threads means one for each usable core. */
+/* Accepts the next function's names, "auto" and NULL. */
+bool backend_check_name(const char *device, weft_error *err);
+
+/* `device` is "cpu" or "cuda". 0 threads means one for each usable core. */
 backend *backend_open(const char *device, int threads, weft_error *err);

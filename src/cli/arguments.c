@@ -51,6 +51,7 @@ static const struct {
     [OPTION_PIECE] = {"piece", "N", WHOLE, 2, MAX_CONTEXT, "start afresh every N tokens (512 for a text, never for ids)"},
     [OPTION_SKIP] = {"skip", "N", WHOLE, 0, MAX_CONTEXT, "leave the first N positions of each piece unscored (0)"},
     [OPTION_DEPTH] = {"depth", "N", WHOLE, 0, MAX_CONTEXT, "tokens already in the context (0)"},
+    [OPTION_PREFILL] = {"prefill", "N", WHOLE, 1, MAX_CONTEXT, "tokens of the prompt that is timed (512)"},
     [OPTION_ROUNDS] = {"rounds", "N", WHOLE, 1, 100, "each figure is the median of N rounds (3)"},
     [OPTION_JSON] = {"json", "", FLAG, 0, 0, "print the result as JSON"},
     /* clang-format on */

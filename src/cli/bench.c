@@ -10,7 +10,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 
-enum { N_SIZES = 6, MAX_SIZE = 1 << (N_SIZES - 1), PASS_REPEATS = 3, DECODE_TOKENS = 32, PREFILL_TOKENS = 512 };
+enum { N_SIZES = 7, MAX_SIZE = 1 << (N_SIZES - 1), PASS_REPEATS = 3, DECODE_TOKENS = 32, PREFILL_TOKENS = 512 };
 enum { MAX_SAMPLES = 100 * PASS_REPEATS };
 
 typedef struct {
@@ -23,7 +23,7 @@ typedef struct {
     drafter *drafter;    /* may be NULL */
     sequence base, work; /* every measure starts from a fork of the base */
     sampler sampler;
-    float *logits;
+    candidate best[MAX_SIZE][BEST_LOGITS];
     uint64_t seed;
     buffer *ballast; /* what the roofline reads: far more than any cache */
     uint64_t ballast_bytes;
@@ -57,15 +57,15 @@ static bool run_pass(bench *b, sequence *s, int n_sure, int n_guesses, int n_out
     token_tree tree = {s, tokens, n_sure, n_guesses, parents};
     if (!model_forward(b->model, &(pass){.trees = &tree, .n_trees = 1, .outputs = outputs, .n_outputs = n_outputs},
                        b->err) ||
-        !model_read_logits(b->model, b->logits, 0, n_outputs, b->err))
+        !model_read_top(b->model, *b->best, n_outputs, b->model->shape.vocabulary, BEST_LOGITS, b->err))
         return false;
     model_commit(b->model, s, n_guesses - 1);
     return true;
 }
 
 static bool prefill(bench *b, sequence *s, int count) {
-    for (int done = 0; done < count; done += PREFILL_ROWS)
-        if (!run_pass(b, s, MIN(PREFILL_ROWS, count - done), 0, done + PREFILL_ROWS >= count) ||
+    for (int done = 0, rows = b->model->backend->prefill_rows; done < count; done += rows)
+        if (!run_pass(b, s, MIN(rows, count - done), 0, done + rows >= count) ||
             (s == &b->base && !progress_step((progress){.report = show_progress}, "filling the context", (uint64_t)done,
                                              (uint64_t)count, b->err)))
             return false;
@@ -94,7 +94,7 @@ static bool time_drafting(bench *b) {
     for (int length = ACCEPTED; ok && length < (int)COUNT_OF(tokens); length += ACCEPTED) {
         token_tree chain = {.sequence = &b->work, .tokens = tokens + length - ACCEPTED, .n_sure = ACCEPTED};
         ok = model_forward(b->model, &(pass){.trees = &chain, .n_trees = 1, .taps = &d->taps}, b->err) &&
-             model_read_logits(b->model, b->logits, 0, 0, b->err);
+             model_read_logits(b->model, NULL, 0, 0, b->err);
         double start = clock_seconds();
         drafter_accept(d, &state, tokens, length, rows, ACCEPTED);
         ok = ok && (drafter_rehearse(d, &state, tokens, length, DEPTH) || FAIL_MEMORY(b->err));
@@ -110,10 +110,10 @@ static bool run_round(bench *b) {
 
     if (!restart(b, DECODE_TOKENS)) return false;
     double start = clock_seconds();
-    for (int i = 0; i < DECODE_TOKENS; i++) {
-        if (!run_pass(b, &b->work, 1, 0, 1)) return false;
-        sampler_choose(&b->sampler, &(sampling){0}, b->logits, NULL, 0, 0);
-    }
+    for (int i = 0; i < DECODE_TOKENS; i++)
+        if (!run_pass(b, &b->work, 1, 0, 1) ||
+            model_sample(b->model, &b->sampler, &(sampling){0}, 0, *b->best, &(token_list){0}, 0, b->err) < 0)
+            return false;
     record(&b->decode, DECODE_TOKENS / (clock_seconds() - start));
 
     for (int size = 0; size < N_SIZES; size++)
@@ -134,17 +134,18 @@ static bool set_up(bench *b, int depth) {
     model *m = b->model;
     backend *device = m->backend;
     b->base = b->work = sequence_new(&m->pools);
-    b->prefill_tokens = MIN(PREFILL_TOKENS, m->context - depth);
-    if (b->prefill_tokens < MAX(MAX_SIZE, DECODE_TOKENS))
+    b->prefill_tokens = MIN(b->prefill_tokens, m->context - depth);
+    if (m->context - depth < MAX(MAX_SIZE, DECODE_TOKENS))
         return FAIL(b->err, WEFT_ERR_CONTEXT, "a depth of %d leaves no room to measure in a context of %d", depth,
                     m->context);
     b->ballast_bytes = PIECE * MAX(1, MIN(PIECES, device->available_memory(device) / 4 / PIECE));
     b->ballast = device->allocate(device, b->ballast_bytes);
-    b->logits = malloc(MAX(PIECE, MAX_SIZE * (size_t)m->shape.vocabulary * sizeof(float)));
-    if (!b->ballast || !b->logits) return FAIL_MEMORY(b->err);
-    for (size_t i = 0; i < PIECE / sizeof(float); i++) b->logits[i] = random_float(&b->seed);
+    float *noise = b->ballast ? malloc(PIECE) : NULL;
+    if (!noise) return FAIL_MEMORY(b->err);
+    for (size_t i = 0; i < PIECE / sizeof *noise; i++) noise[i] = random_float(&b->seed);
     for (uint64_t at = 0; at < b->ballast_bytes; at += PIECE)
-        device->write(device, buffer_at(b->ballast, at), b->logits, PIECE);
+        device->write(device, buffer_at(b->ballast, at), noise, PIECE);
+    free(noise);
     /* The last pass only brings the weights into memory. */
     return sampler_init(&b->sampler, m->shape.vocabulary, b->err) && prefill(b, &b->base, depth) &&
            restart(b, MAX_SIZE) && run_pass(b, &b->work, MAX_SIZE, 0, MAX_SIZE);
@@ -197,7 +198,7 @@ static bool run(const arguments *a, weft_error *err) {
     weft_load_options options = load_options(a);
     if (!options.draft) options.draft = "none";
     opened_model opened;
-    bench b = {.err = err};
+    bench b = {.err = err, .prefill_tokens = option_int(a, OPTION_PREFILL, PREFILL_TOKENS)};
     int rounds = option_int(a, OPTION_ROUNDS, 3);
     bool ok = store_open(&opened, a->operands[0], &options, true, err);
     b.model = opened.model;
@@ -211,7 +212,7 @@ static bool run(const arguments *a, weft_error *err) {
     sequence_clear(&b.work);
     sequence_clear(&b.base);
     sampler_free(&b.sampler);
-    free(b.logits);
+
     store_close(&opened);
     return ok;
 }

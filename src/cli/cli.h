@@ -39,6 +39,7 @@ typedef enum {
     OPTION_PIECE,
     OPTION_SKIP,
     OPTION_DEPTH,
+    OPTION_PREFILL,
     OPTION_ROUNDS,
     OPTION_JSON,
     N_OPTIONS,

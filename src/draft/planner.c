@@ -302,7 +302,7 @@ int planner_follow(planner *p, guessing *g, int node, int32_t token) {
 }
 
 /* The likeliest nodes go last, so that theirs is the freshest memory. */
-void planner_recycle(planner *p, guessing *g, answer *best) {
+void planner_recycle(planner *p, guessing *g, candidate (*best)[BEST_LOGITS]) {
     for (int node = g->offers ? g->n_nodes : 0; node-- > 0;) {
         if (p->options.lookup)
             recycler_learn(p->recycler, g->text.ids, spell_path(g, (int)g->text.count, g->offer_of[node]), best[node]);

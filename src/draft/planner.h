@@ -49,7 +49,7 @@ void planner_grow(planner *p, guessing *g, const int32_t *tokens, int count, tre
 int planner_follow(planner *p, guessing *g, int node, int32_t token);
 
 /* The target's best candidates after each node of the tree. */
-void planner_recycle(planner *p, guessing *g, answer *best);
+void planner_recycle(planner *p, guessing *g, candidate (*best)[BEST_LOGITS]);
 
 /* How long a pass took that had only this tree, drafting apart. */
 void planner_time(planner *p, const guessing *g, double seconds);

@@ -44,7 +44,7 @@ void shortlist_admit(shortlist *s, const int32_t *tokens, int count) {
 }
 
 bool shortlist_read_top(const shortlist *s, model *drafter, candidate (*out)[TOP_CANDIDATES], int n_rows) {
-    if (!model_read_top(drafter, out, n_rows, s->list->rows, NULL)) return false;
+    if (!model_read_top(drafter, *out, n_rows, s->list->rows, TOP_CANDIDATES, NULL)) return false;
     for (int row = 0; row < n_rows; row++)
         for (int i = 0; i < TOP_CANDIDATES; i++) out[row][i].token = shortlist_token(s, out[row][i].token);
     return true;

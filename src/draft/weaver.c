@@ -166,7 +166,7 @@ static bool ask(drafter *d, draft_state *s, int first, int count, answer *out) {
         project(m, &pool, buffer_at(work->mixed, sizeof(float) * (uint64_t)(i * pool.cols)), NULL, 1,
                 buffer_at(work->logits, sizeof(float) * (uint64_t)(i * w->pool_size)));
     }
-    if (!model_read_top(m, out, count, w->pool_size, NULL)) return false;
+    if (!model_read_top(m, *out, count, w->pool_size, TOP_CANDIDATES, NULL)) return false;
     for (int i = 0; i < count; i++)
         for (candidate *c = out[i]; c < out[i] + TOP_CANDIDATES; c++)
             c->token = shortlist_token(&d->shortlist, w->places[depths[i] * w->pool_size + c->token]);

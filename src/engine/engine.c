@@ -32,8 +32,7 @@ struct engine {
     sampler sampler;
     planner *planner; /* NULL if nothing is guessed */
     drafter *drafter;
-    float *logits;
-    answer *best; /* for each output of a pass */
+    candidate (*best)[BEST_LOGITS]; /* for each output of a pass */
     prefix_cache cache;
     job *oldest;
     pthread_mutex_t lock;
@@ -96,8 +95,8 @@ static bool make_room(engine *e, job *j, int n_slots) {
 }
 
 static void plan_pass(engine *e, plan *p) {
-    int prefill_left = PREFILL_ROWS;
-    for (job *j = e->oldest; j && p->n_jobs < MAX_ACTIVE_JOBS; j = j->younger) {
+    int prefill_left = e->model->backend->prefill_rows;
+    for (job *j = e->oldest; j && p->n_jobs < MAX_ACTIVE_JOBS && p->n_rows < MAX_PASS_ROWS; j = j->younger) {
         sequence *s = &j->sequence;
         int count = (int)j->tokens.count;
         if (!s->n_pages && prefill_left) {
@@ -105,7 +104,7 @@ static void plan_pass(engine *e, plan *p) {
             prefix_cache_take(&e->cache, s, &j->draft.sequence, j->tokens.ids, count - 1);
             if (!j->totals.prompt_done) j->totals.prompt_cached = (size_t)s->length;
         }
-        int n = count - s->length == 1 ? 1 : MIN(count - s->length, prefill_left);
+        int n = count - s->length == 1 ? 1 : MIN(count - s->length, MIN(prefill_left, MAX_PASS_ROWS - p->n_rows));
         if (s->length < j->snapshot_at) n = MIN(n, j->snapshot_at - s->length);
         if (n == 0) continue;
         if (!make_room(e, j, count)) {
@@ -146,9 +145,9 @@ static void grow_trees(engine *e, plan *p) {
 }
 
 static weft_finish take_token(engine *e, job *j, int output) {
-    if (!model_read_logits(e->model, e->logits, output, 1, &j->error)) return WEFT_FINISH_CANCELLED;
-    int32_t token =
-        sampler_choose(&e->sampler, &j->options.sampling, e->logits, j->tokens.ids, j->tokens.count, j->n_prompt);
+    int32_t token = model_sample(e->model, &e->sampler, &j->options.sampling, output, e->best[output], &j->tokens,
+                                 j->n_prompt, &j->error);
+    if (token < 0) return WEFT_FINISH_CANCELLED;
     token_list_append(&j->tokens, &token, 1);
     if (j->tokens.failed) return FAIL_MEMORY(&j->error), WEFT_FINISH_CANCELLED;
     /* An end token is no part of the reply, but stays in the list's memory for the drafter. */
@@ -216,7 +215,7 @@ static bool compute(engine *e, plan *p, weft_error *err) {
     double start = clock_seconds();
     pass work = {p->trees, p->n_jobs, p->outputs, p->n_outputs, .taps = e->drafter ? &e->drafter->taps : NULL};
     if (!model_forward(e->model, &work, err) ||
-        !model_read_top(e->model, e->best, e->planner ? p->n_outputs : 0, e->model->shape.vocabulary, err))
+        !model_read_top(e->model, *e->best, p->n_outputs, e->model->shape.vocabulary, BEST_LOGITS, err))
         return false;
     if (p->n_jobs == 1 && p->shares[0].guessing)
         planner_time(e->planner, &p->shares[0].job->guessing, clock_seconds() - start);
@@ -319,10 +318,9 @@ engine *engine_new(model *m, int n_tokens, const token_list *end_tokens, const p
     e->cache = prefix_cache_new(&m->pools, e->drafter ? &e->drafter->model->pools : NULL);
     pthread_mutex_init(&e->lock, NULL);
     pthread_cond_init(&e->stepped, NULL);
-    e->logits = malloc((size_t)m->shape.vocabulary * sizeof *e->logits);
+
     e->best = malloc(MAX_PASS_ROWS * sizeof *e->best);
-    if (((e->logits && e->best) || FAIL_MEMORY(err)) &&
-        sampler_init(&e->sampler, MIN(n_tokens, m->shape.vocabulary), err) &&
+    if ((e->best || FAIL_MEMORY(err)) && sampler_init(&e->sampler, MIN(n_tokens, m->shape.vocabulary), err) &&
         (!guesses || (e->planner = planner_new(m, &e->sampler, guesses, err))))
         return e;
     engine_free(e);
@@ -336,7 +334,7 @@ void engine_free(engine *e) {
     pthread_mutex_destroy(&e->lock);
     pthread_cond_destroy(&e->stepped);
     planner_free(e->planner);
-    free(e->logits);
+
     free(e->best);
     free(e);
 }

@@ -4,8 +4,6 @@
 
 #include "draft/planner.h"
 
-enum { PREFILL_ROWS = 128 }; /* enough to hide reading the weights, few enough to keep others' replies flowing */
-
 typedef struct engine engine;
 typedef struct job job;
 

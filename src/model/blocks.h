@@ -63,7 +63,7 @@ typedef struct {
     buffer *outputs, *commit;
     buffer *residual, *normed, *rounded, *angles;
     buffer *products[MAX_PRODUCTS], *mixed; /* a block's first products, and the input of its last */
-    buffer *expert_work, *logits, *top_places, *top_values;
+    buffer *expert_work, *logits, *top;
 } scratch;
 
 /* Enqueues the norm, scales and rounding of `in` for this projection. `chosen_rows` may be NULL. */

@@ -1,4 +1,5 @@
 /* The forward pass and the commit. They only enqueue: nothing here reads a result or branches on one. */
+#include "base/half.h"
 #include "model/family.h"
 
 #include <assert.h>
@@ -116,19 +117,30 @@ bool model_read_logits(model *m, float *out, int first, int count, weft_error *e
             FAIL(err, WEFT_ERR_FORMAT, "%s: the logits are NaN; the weights are damaged", m->source->name));
 }
 
-bool model_read_top(model *m, candidate (*out)[TOP_CANDIDATES], int n_rows, int cols, weft_error *err) {
+bool model_read_top(model *m, candidate *out, int n_rows, int cols, int count, weft_error *err) {
     backend *device = m->backend;
     const scratch *s = &m->scratch;
-    int32_t count = MIN(TOP_CANDIDATES, cols), places[MAX_PASS_ROWS * TOP_CANDIDATES];
-    float values[MAX_PASS_ROWS * TOP_CANDIDATES];
-    device->top(device, &(op_top){s->logits, n_rows, cols, count, s->top_places, s->top_values});
-    if (!device->read(device, places, s->top_places, sizeof *places * (uint64_t)(n_rows * count), err) ||
-        !device->read(device, values, s->top_values, sizeof *values * (uint64_t)(n_rows * count), err))
-        return false;
+    int found = MIN(count, cols), all = n_rows * found;
+    uint32_t both[2 * MAX_PASS_ROWS * BEST_LOGITS]; /* the places, then the values */
+    device->top(device,
+                &(op_top){s->logits, n_rows, cols, found, s->top, buffer_at(s->top, sizeof *both * (uint64_t)all)});
+    if (!device->read(device, both, s->top, 2 * sizeof *both * (uint64_t)all, err)) return false;
     for (int row = 0; row < n_rows; row++)
-        for (int i = 0, at = row * count; i < TOP_CANDIDATES; i++, at++)
-            out[row][i] = i < count ? (candidate){values[at], places[at]} : (candidate){-INFINITY, 0};
+        for (int i = 0, at = row * found; i < count; i++, at++)
+            *out++ =
+                i < found ? (candidate){float_from_bits(both[all + at]), (int32_t)both[at]} : (candidate){-INFINITY, 0};
     return true;
+}
+
+int32_t model_sample(model *m, sampler *s, const sampling *how, int output, const candidate best[BEST_LOGITS],
+                     const token_list *history, size_t n_prompt, weft_error *err) {
+    int32_t token = sampler_choose_among(s, how, best, BEST_LOGITS, history->ids, history->count, n_prompt);
+    if (token >= 0) return token;
+    if (!m->logits && !(m->logits = arena_alloc(&m->memory, (size_t)m->shape.vocabulary, sizeof *m->logits)))
+        return FAIL_MEMORY(err), -1;
+    return model_read_logits(m, m->logits, output, 1, err)
+               ? sampler_choose(s, how, m->logits, history->ids, history->count, n_prompt)
+               : -1;
 }
 
 uint64_t model_pass_bytes(const model *m, int n_rows, int depth) {

@@ -76,5 +76,8 @@ void load_remainder(loader *l, projection *p);
 /* Fails on a tensor that nothing asked for, since the model would then compute something else than its makers'. */
 void load_check_leftovers(loader *l);
 
+/* Fails before the weights are placed if they and the context cannot fit. */
+bool load_check_memory(loader *l, const model_options *options);
+
 /* Hands every matrix to the backend, making up those of a model without weights. */
 void load_place_matrices(loader *l);

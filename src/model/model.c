@@ -1,13 +1,10 @@
-/* Loading a model, and dividing memory between its weights and its context. */
-#include "base/progress.h"
+/* Loading a model. */
+
 #include "model/family.h"
 
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
-
-enum { FEWEST_STATES = 3 /* a conversation, its snapshot and a copy under way */, MOST_STATES = 34 };
-static const uint64_t WORKING_BYTES = 100e6; /* for a pass's activations, the tokenizer and the program */
 
 static bool read_quant(loader *l, const model_options *options) {
     model *m = l->model;
@@ -56,41 +53,6 @@ static void find_tensors(loader *l, void *unused) {
     load_check_leftovers(l);
 }
 
-/* Beyond the context's own: room for guesses at its end, and for one page that is copied. */
-static int pages_for(int context) { return CEIL_DIV(context + MAX_GUESSES, PAGE_TOKENS) + 1; }
-
-/* Sets the context, and how many sequences can have fixed-size state. */
-static bool divide_memory(const loader *l, const model_options *options, int *n_states) {
-
-    model *m = l->model;
-    *n_states = options->sequences ? options->sequences : FEWEST_STATES;
-    m->context = options->context ? MIN(options->context, m->shape.max_context) : m->shape.max_context;
-    if (options->layer_by_layer) return true;
-    if (options->context < 0 || options->context > m->shape.max_context)
-        return FAIL(l->err, WEFT_ERR_CONTEXT, "a context of %d tokens is outside this model's range of 1 to %d",
-                    options->context, m->shape.max_context);
-    uint64_t available = m->backend->available_memory(m->backend),
-             fixed = m->weight_bytes + WORKING_BYTES + (uint64_t)*n_states * l->state_bytes;
-    if (available < fixed + l->page_bytes * 2)
-        return FAIL(l->err, WEFT_ERR_MEMORY,
-                    "it needs %s of memory and %s is available; close other programs, or use a smaller model%s",
-                    human_bytes(fixed + l->page_bytes * 2).text, human_bytes(available).text,
-                    strcmp(m->quant, "q4") != 0 ? " or q4" : "");
-    int fits = (int)MIN((available - fixed) / MAX(l->page_bytes, 1) * PAGE_TOKENS, MAX_CONTEXT);
-    if (options->context > fits)
-        return FAIL(l->err, WEFT_ERR_MEMORY,
-                    "the %s of available memory holds a context of %d tokens, not %d; ask for less",
-                    human_bytes(available).text, fits, options->context);
-    m->context = MIN(m->context, fits);
-    uint64_t spare = available - fixed - (uint64_t)m->context / PAGE_TOKENS * l->page_bytes;
-    if (!options->sequences) *n_states += (int)MIN(spare / MAX(l->state_bytes, 1), MOST_STATES - FEWEST_STATES);
-    return true;
-}
-
-uint64_t model_fixed_bytes(const model *m) {
-    return m->weight_bytes + WORKING_BYTES + FEWEST_STATES * m->pools.states.page_bytes;
-}
-
 static buffer *allocate_rows(loader *l, uint64_t row_bytes) { return load_allocate(l, MAX_PASS_ROWS * row_bytes); }
 
 static void allocate_scratch(loader *l) {
@@ -100,7 +62,7 @@ static void allocate_scratch(loader *l) {
     uint64_t hidden = sizeof(float) * (uint64_t)m->shape.hidden, widest = sizeof(float) * (uint64_t)l->widest;
     s->batch.rows = allocate_rows(l, sizeof(batch_row));
     s->batch.trees = allocate_rows(l, sizeof(batch_tree));
-    s->batch.pages = allocate_rows(l, sizeof(int32_t) * (uint64_t)pages_for(m->context));
+
     s->batch.parents = allocate_rows(l, sizeof(int32_t) * MAX_GUESSES);
     s->outputs = allocate_rows(l, sizeof(int32_t));
     s->commit = load_allocate(l, sizeof(commit_plan));
@@ -114,8 +76,7 @@ static void allocate_scratch(loader *l) {
         s->expert_work = load_allocate(l, expert_work_bytes(shape->n_experts, shape->n_chosen, shape->hidden,
                                                             MAX(shape->expert_width, shape->shared_expert_width)));
     s->logits = allocate_rows(l, sizeof(float) * (uint64_t)m->shape.vocabulary);
-    s->top_places = allocate_rows(l, sizeof(int32_t) * TOP_CANDIDATES);
-    s->top_values = allocate_rows(l, sizeof(float) * TOP_CANDIDATES);
+    s->top = allocate_rows(l, sizeof(candidate) * BEST_LOGITS);
     m->frequencies = load_values(l, shape->frequencies, sizeof shape->frequencies);
 }
 
@@ -128,15 +89,14 @@ static bool load(model *m, const model_recipe *recipe, const model_options *opti
     if (!l.used || !m->layers) return FAIL_MEMORY(err);
     if (!read_quant(&l, options)) return false;
     recipe->find_tensors(&l, recipe->user);
-    int n_states;
-    if (l.failed || !divide_memory(&l, options, &n_states)) return false;
+    m->pools.pages.page_bytes = l.page_bytes, m->pools.states.page_bytes = l.state_bytes;
+    if (l.failed || !load_check_memory(&l, options)) return false;
     if (!(m->random && options->layer_by_layer)) load_place_matrices(&l); /* made-up weights would have to fit */
     if (m->shape.tied) m->embedding = m->head;
     for (int i = 0; i < m->shape.n_layers; i++)
         if (m->layers[i].sparse) moe_write_table(&l, &m->layers[i].moe);
     allocate_scratch(&l);
-    return !l.failed && page_pool_init(&m->pools.pages, m->backend, l.page_bytes, pages_for(m->context), err) &&
-           (!l.state_bytes || page_pool_init(&m->pools.states, m->backend, l.state_bytes, n_states, err));
+    return !l.failed && model_open_context(&m, 1, options, err);
 }
 
 model *model_assemble(const checkpoint *source, const model_recipe *recipe, backend *b, const model_options *options,
@@ -148,6 +108,7 @@ model *model_assemble(const checkpoint *source, const model_recipe *recipe, back
                  .backend = b,
                  .source = source,
                  .random = source->n_tensors == 0};
+    m->memory_before = b->available_memory(b);
     if (load(m, recipe, options, err) || FAIL_IN(err, "%s", source->name)) return m;
     model_free(m);
     return NULL;

@@ -32,12 +32,14 @@ struct model {
     buffer *frequencies;
 
     uint64_t weight_bytes;
-    uint64_t pass_bytes;   /* of weights, that a pass of one row with logits reads */
-    uint64_t routed_bytes; /* of all routed experts */
+    uint64_t pass_bytes;    /* of weights, that a pass of one row with logits reads */
+    uint64_t routed_bytes;  /* of all routed experts */
+    uint64_t memory_before; /* that was available when it began to load */
     int context;
     sequence_pools pools;
     uint64_t n_passes;
     scratch scratch;
+    float *logits; /* one row, on the host */
 
     /* What was loaded, for conversion. */
     bytes matrices; /* stored_matrix, in the order of use */
@@ -48,6 +50,7 @@ struct model {
 typedef struct {
     const char *random_quant; /* the type of the weights to make up if the source has none */
     int context;              /* 0: the most that the model allows and memory holds */
+    bool provisional;         /* a short context for now; model_open_context will follow */
     bool layer_by_layer;      /* the weights need not fit in memory together, and the context is only a wish */
     bool observe;             /* every projection sums the squares of its inputs */
     int sequences;            /* that can hold fixed-size state at once; 0: as many as are useful and fit */
@@ -67,7 +70,11 @@ model *model_assemble(const checkpoint *source, const model_recipe *recipe, back
                       weft_error *err);
 void model_free(model *m);
 
-enum { MAX_TAPS = 32, TOP_CANDIDATES = 16 };
+/* Gives a model, and the drafters that follow it in the list, the context that the options ask for. They must have no
+ * sequences. Loading does this for the one model. */
+bool model_open_context(model *const *models, int count, const model_options *options, weft_error *err);
+
+enum { MAX_TAPS = 32, TOP_CANDIDATES = 16, BEST_LOGITS = REFINED_LOGITS };
 
 /* Copies of the residual after some layers, for a drafter. Layer n_layers stands for the final norm. */
 typedef struct {
@@ -103,15 +110,18 @@ void model_tap(model *m, const taps *t, int layer, buffer *residual, int n_rows)
 /* Waits for the last pass and copies the logits of its outputs first..first + count to out[count][vocabulary]. */
 bool model_read_logits(model *m, float *out, int first, int count, weft_error *err);
 
-/* Waits, and gives the best of scratch.logits, taken as [n_rows][cols]. Where a row is too short, scores are -inf. */
-bool model_read_top(model *m, candidate (*out)[TOP_CANDIDATES], int n_rows, int cols, weft_error *err);
+/* Waits, and gives the best of scratch.logits, taken as [n_rows][cols], in out[n_rows][count]. `count` is at most
+ * BEST_LOGITS. Where a row is too short, scores are -inf. */
+bool model_read_top(model *m, candidate *out, int n_rows, int cols, int count, weft_error *err);
+
+/* As sampler_choose, for an output of the last pass whose best logits these are. Fetches the others only if they
+ * matter. -1 on failure. */
+int32_t model_sample(model *m, sampler *s, const sampling *how, int output, const candidate best[BEST_LOGITS],
+                     const token_list *history, size_t n_prompt, weft_error *err);
 
 /* Makes the path down to `guess` (-1: no guess) part of the sequence. If the model has recurrent layers, guesses last
  * only until the next pass, unless that pass and the one before hold this sequence alone. */
 void model_commit(model *m, sequence *s, int guess);
-
-/* The memory that it needs before any context. */
-uint64_t model_fixed_bytes(const model *m);
 
 /* The attention cache of this many tokens. */
 static inline uint64_t model_cache_bytes(const model *m, int tokens) {

@@ -50,6 +50,11 @@ static bool ranks_before(candidate a, candidate b) {
     return a.score > b.score || (a.score == b.score && a.token < b.token);
 }
 
+static int by_rank(const void *a, const void *b) {
+    return ranks_before(*(const candidate *)b, *(const candidate *)a) -
+           ranks_before(*(const candidate *)a, *(const candidate *)b);
+}
+
 static void sift_down(candidate *heap, int count, int at) {
     candidate moving = heap[at];
     for (int child; (child = 2 * at + 1) < count; at = child) {
@@ -99,6 +104,22 @@ static double noise(uint32_t bits) { return -log(-log((bits + 0.5) * 0x1p-32)); 
 /* Noise is -ln(-ln u) with u from 32 bits, so no token further than this below the best can win. */
 static const float NOISE_RANGE = 26.1f;
 
+/* From scores that end at zero. */
+static int32_t draw(const sampling *how, candidate *list, int count, size_t length) {
+    int32_t choice = 0;
+    float floor = lowest_score(how);
+    double best = -INFINITY;
+    for (int i = count - keep_likeliest(how, list, count); i < count; i++) {
+        uint32_t bits = noise_bits(how, length, list[i].token);
+        /* The leading ones of u bound the noise, which spares most tokens the logarithms. */
+        double ceiling = list[i].score + 0.6932 * (__builtin_clzll((uint64_t)(uint32_t)~bits << 32 | 1u << 31) + 1);
+        if (list[i].score < floor || ceiling < best) continue;
+        double noisy = list[i].score + noise(bits);
+        if (noisy > best || (noisy == best && list[i].token < choice)) best = noisy, choice = list[i].token;
+    }
+    return choice;
+}
+
 int32_t sampler_choose(sampler *s, const sampling *how, float *logits, const int32_t *history, size_t length,
                        size_t n_prompt) {
     if (count_uses(s, how, history, length, n_prompt))
@@ -115,34 +136,42 @@ int32_t sampler_choose(sampler *s, const sampling *how, float *logits, const int
         list[count] = (candidate){(logits[token] - top) / how->temperature, token};
         count += list[count].score >= -NOISE_RANGE;
     }
-    float floor = lowest_score(how);
-    double best = -INFINITY;
-    for (int i = count - keep_likeliest(how, list, count); i < count; i++) {
-        uint32_t bits = noise_bits(how, length, list[i].token);
-        /* The leading ones of u bound the noise, which spares most tokens the logarithms. */
-        double ceiling = list[i].score + 0.6932 * (__builtin_clzll((uint64_t)(uint32_t)~bits << 32 | 1u << 31) + 1);
-        if (list[i].score < floor || ceiling < best) continue;
-        double noisy = list[i].score + noise(bits);
-        if (noisy > best || (noisy == best && list[i].token < choice)) best = noisy, choice = list[i].token;
-    }
-    return choice;
+    return draw(how, list, count, length);
+}
+
+static void penalize_listed(sampler *s, const sampling *how, candidate *list, int count, const int32_t *history,
+                            size_t length, size_t n_prompt) {
+    if (!count_uses(s, how, history, length, n_prompt)) return;
+    for (int i = 0; i < count; i++) penalize(s, how, list[i].token, &list[i].score);
+    for (size_t i = 0; i < length; i++) penalize(s, how, history[i], &(float){0});
+}
+
+int32_t sampler_choose_among(sampler *s, const sampling *how, const candidate *best, int count, const int32_t *history,
+                             size_t length, size_t n_prompt) {
+    int needed = how->temperature == 0 ? 1 : how->top_k, n = 0;
+    bool lifts = (how->repetition_penalty > 0 && how->repetition_penalty < 1) || how->presence_penalty < 0 ||
+                 how->frequency_penalty < 0;
+    if (!needed || lifts || !isfinite(best[0].score)) return -1;
+    candidate *list = s->candidates;
+    for (int i = 0; i < count; i++)
+        if (best[i].token < s->n_tokens && best[i].score > -INFINITY) list[n++] = best[i];
+    penalize_listed(s, how, list, n, history, length, n_prompt);
+    if (n < needed) return -1;
+    qsort(list, (size_t)n, sizeof *list, by_rank);
+    candidate first = list[0];
+    if (!(list[needed - 1].score > best[count - 1].score)) return -1;
+    if (how->temperature == 0) return first.token;
+    for (int i = 0; i < n; i++) list[i].score = (list[i].score - first.score) / how->temperature;
+    return draw(how, list, n, length);
 }
 
 float sampler_luck(const sampling *how, size_t length, int32_t token) {
     return how->temperature == 0 ? 0 : how->temperature * (float)(noise(noise_bits(how, length, token)) - 0.5772);
 }
 
-static int by_rank(const void *a, const void *b) {
-    return ranks_before(*(const candidate *)b, *(const candidate *)a) -
-           ranks_before(*(const candidate *)a, *(const candidate *)b);
-}
-
 int sampler_foresee(sampler *s, const sampling *how, candidate *list, int count, const int32_t *history, size_t length,
                     size_t n_prompt) {
-    if (count_uses(s, how, history, length, n_prompt)) {
-        for (int i = 0; i < count; i++) penalize(s, how, list[i].token, &list[i].score);
-        for (size_t i = 0; i < length; i++) penalize(s, how, history[i], &(float){0});
-    }
+    penalize_listed(s, how, list, count, history, length, n_prompt);
     float top = -INFINITY, sum = 0;
     for (int i = 0; i < count; i++) top = fmaxf(top, list[i].score);
     for (int i = 0; i < count; i++)

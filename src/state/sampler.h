@@ -33,6 +33,10 @@ void sampler_free(sampler *s);
 int32_t sampler_choose(sampler *s, const sampling *how, float *logits, const int32_t *history, size_t length,
                        size_t n_prompt);
 
+/* The same from only the largest logits, best first; or -1 if the others could matter. */
+int32_t sampler_choose_among(sampler *s, const sampling *how, const candidate *best, int count, const int32_t *history,
+                             size_t length, size_t n_prompt);
+
 /* The noise that a token will get after `length` others, in the units of logits, less its mean. */
 float sampler_luck(const sampling *how, size_t length, int32_t token);
 

@@ -400,7 +400,7 @@ bool convert_model(const char *source, const char *out, const convert_options *o
     converter c = {.options = options, .type = strcmp(options->quant, "q4") == 0 ? WEIGHT_Q4 : WEIGHT_Q8, .err = err};
     checkpoint *files = convert_open(source, options, err);
     bool speculator = files && options->target && is_speculator_config(files->config);
-    backend *device = files && !speculator ? backend_open(options->device, options->threads, err) : NULL;
+    backend *device = files && !speculator ? backend_open("cpu", options->threads, err) : NULL;
     bool ok = (speculator ? load_drafter(&c, files) : device && load_model(&c, files, device)) &&
               (c.pool = thread_pool_new(options->threads, err)) && write_model(&c, out);
     for (int i = 0; i < CALIBRATION_PIECES; i++) token_list_free(&c.calibration.pieces[i]);

@@ -6,7 +6,7 @@
 
 typedef struct {
     const char *quant; /* "q4" or "q8" */
-    const char *device;
+
     int threads;
     progress progress;
     model *target;            /* of a drafter, which is watched at work for it */

@@ -79,30 +79,22 @@ static bool open_named(opened_model *o, const char *draft, convert_options how, 
     return !weaver || (o->draft_files[1] = open_part(o, weaver, &how, err));
 }
 
-/* The drafter's weights and cache come out of the context, unless that was asked for. */
-static bool share_memory(opened_model *o, uint64_t memory, bool fixed_context, weft_error *err) {
+static bool open_context(opened_model *o, const weft_load_options *options, weft_error *err) {
     const drafter *d = o->guesses.drafter;
-    uint64_t fixed =
-        model_fixed_bytes(o->model) + model_fixed_bytes(d->model) + (d->adapter ? d->adapter->weight_bytes : 0);
-    uint64_t fits =
-        (memory - MIN(memory, fixed)) / MAX(1, model_cache_bytes(o->model, 1) + model_cache_bytes(d->model, 1));
-    if (fits < (uint64_t)(fixed_context ? o->model->context : MIN(o->model->context, 4096)))
-        return FAIL(err, WEFT_ERR_MEMORY,
-                    "the drafter does not fit in memory beside the model and its context; use --draft lookup");
-    o->model->context = (int)MIN((uint64_t)o->model->context, fits);
-    return true;
+    model *models[] = {o->model, d ? d->model : NULL, d ? d->adapter : NULL};
+    return model_open_context(models, 1 + !!models[1] + !!models[2], &(model_options){.context = options->context},
+                              err);
 }
 
-static bool open_drafter(opened_model *o, const char *draft, const weft_load_options *options, uint64_t memory,
-                         weft_error *err) {
+static bool open_drafter(opened_model *o, const char *draft, const weft_load_options *options, weft_error *err) {
     convert_options how;
     bool mtp = !strcmp(draft, "mtp");
     if (!store_options(options, &how, err) || (!mtp && !open_named(o, draft, how, err))) return false;
     drafter_files files = {mtp ? o->files : o->draft_files[0], o->draft_files[1]};
     o->guesses.drafter =
-        drafter_load(o->model, &files, &(model_options){.random_quant = how.quant, .context = o->model->context}, err);
+        drafter_load(o->model, &files, &(model_options){.random_quant = how.quant, .provisional = true}, err);
     o->draft = path_format("%s", draft);
-    return o->guesses.drafter && share_memory(o, memory, options->context, err);
+    return o->guesses.drafter && open_context(o, options, err);
 }
 
 static bool is_at_hand(const char *draft, const char *quant) {
@@ -119,8 +111,7 @@ static void close_drafter(opened_model *o) {
 }
 
 /* Takes the best that is on this machine, and says why it passes one over. */
-static bool open_best(opened_model *o, const char *name, const weft_load_options *options, uint64_t memory,
-                      weft_error *err) {
+static bool open_best(opened_model *o, const char *name, const weft_load_options *options, weft_error *err) {
     convert_options how;
     if (!store_options(options, &how, err)) return false;
     const char *choices[] = {published_drafter(name, 0), published_drafter(name, 1),
@@ -132,22 +123,22 @@ static bool open_best(opened_model *o, const char *name, const weft_load_options
     for (size_t i = 0; i < COUNT_OF(choices); i++) {
         weft_error why;
         if (!choices[i] || !(needs_no_files(choices[i]) || is_at_hand(choices[i], how.quant))) continue;
-        if (open_drafter(o, choices[i], options, memory, &why)) return true;
+        if (open_drafter(o, choices[i], options, &why)) return true;
         if (why.code == WEFT_ERR_CANCELLED) return FAIL(err, why.code, "%s", why.message);
         if (!progress_notice(how.progress, err, "not drafting with %s: %s", choices[i], why.message)) return false;
         close_drafter(o);
     }
     o->draft = path_format("lookup");
-    return true;
+    return open_context(o, options, err);
 }
 
-bool store_open_drafter(opened_model *o, const char *name, const weft_load_options *options, uint64_t memory,
-                        weft_error *err) {
+bool store_open_drafter(opened_model *o, const char *name, const weft_load_options *options, weft_error *err) {
     const char *draft = options->draft;
     o->draft = path_format("%s", draft ? draft : "");
-    if (draft && !strcmp(draft, "none")) return true;
-    if (is_auto(draft) ? !open_best(o, name, options, memory, err)
-                       : strcmp(draft, "lookup") != 0 && !open_drafter(o, draft, options, memory, err))
+    if (draft && !strcmp(draft, "none")) return open_context(o, options, err);
+    if (is_auto(draft)
+            ? !open_best(o, name, options, err)
+            : !(strcmp(draft, "lookup") == 0 ? open_context(o, options, err) : open_drafter(o, draft, options, err)))
         return false;
     o->guesses.lookup = !options->tree || !o->guesses.drafter;
     o->guesses.tree_size = options->tree;

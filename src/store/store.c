@@ -10,11 +10,12 @@
 
 bool store_options(const weft_load_options *options, convert_options *out, weft_error *err) {
     *out = (convert_options){.quant = options->quant ? options->quant : "q4",
-                             .device = options->device,
+
                              .threads = options->threads,
                              .progress = {options->progress, options->progress_user}};
     if (strcmp(out->quant, "q4") != 0 && strcmp(out->quant, "q8") != 0 && strcmp(out->quant, "none") != 0)
         return FAIL(err, WEFT_ERR_ARGUMENT, "unknown quantisation '%s'; use q4, q8 or none", out->quant);
+    if (!backend_check_name(options->device, err)) return false;
     if (options->tree < 0 || options->tree > MAX_PASS_ROWS)
         return FAIL(err, WEFT_ERR_ARGUMENT, "a tree has 1 to %d nodes, not %d", MAX_PASS_ROWS, options->tree);
     return true;
@@ -105,22 +106,43 @@ bool store_remove(const char *name, weft_error *err) {
     return outcome->code == WEFT_OK || FAIL(err, outcome->code, "%s", outcome->message);
 }
 
+static bool load_model(opened_model *o, const char *quant, int context, weft_error *err) {
+    o->model = model_load(o->files, o->backend,
+                          &(model_options){.random_quant = quant, .context = context, .provisional = true}, err);
+    return o->model;
+}
+
+/* Says why a card that is there goes unused. */
+static bool fall_back_to_cpu(opened_model *o, const convert_options *how, const weft_error *why, weft_error *err) {
+    if (o->backend) o->backend->destroy(o->backend);
+    o->backend = backend_open("cpu", how->threads, err);
+    return o->backend && (why->code == WEFT_ERR_NOT_FOUND ||
+                          progress_notice(how->progress, err, "using the CPU, not the card: %s", why->message));
+}
+
 bool store_open(opened_model *out, const char *name, const weft_load_options *options, bool allow_random,
                 weft_error *err) {
     *out = (opened_model){0};
     convert_options how;
     path files;
+    weft_error why;
+    bool automatic = !options->device || !strcmp(options->device, "auto");
     if (!store_options(options, &how, err)) return false;
-    out->backend = backend_open(options->device, options->threads, err); /* a wrong choice fails before a download */
-    if (!out->backend || !store_fetch(name, &how, &files, err)) return false;
+    /* A wrong choice fails before a download. */
+    out->backend = backend_open(automatic ? "cuda" : options->device, options->threads, automatic ? &why : err);
+    bool may_fall_back = automatic && out->backend;
+    if ((!out->backend && !(automatic && fall_back_to_cpu(out, &how, &why, err))) ||
+        !store_fetch(name, &how, &files, err))
+        return false;
     out->files = convert_open(files.text, &how, err);
     if (!out->files || !check_not_drafter(out->files, name, err)) return false;
     if (!out->files->n_tensors && !allow_random)
         return FAIL(err, WEFT_ERR_ARGUMENT, "%s is a config without weights; name the model's folder", name);
-    uint64_t memory = out->backend->available_memory(out->backend);
-    out->model = model_load(out->files, out->backend,
-                            &(model_options){.random_quant = how.quant, .context = options->context}, err);
-    return out->model && store_open_drafter(out, name, options, memory, err);
+    if (!load_model(out, how.quant, options->context, &why)) {
+        if (!may_fall_back || why.code != WEFT_ERR_MEMORY) return FAIL(err, why.code, "%s", why.message);
+        if (!fall_back_to_cpu(out, &how, &why, err) || !load_model(out, how.quant, options->context, err)) return false;
+    }
+    return store_open_drafter(out, name, options, err);
 }
 
 void store_close(opened_model *opened) {

@@ -4,6 +4,7 @@
 
 #include "backend/backend.h"
 #include "base/bytes.h"
+#include "random_model.h"
 
 #include <stdlib.h>
 #include <string.h>
@@ -71,6 +72,7 @@ static inline void deferred_destroy(backend *b) {
 }
 
 static inline buffer *deferred_allocate(backend *b, uint64_t size) { return inner_of(b)->allocate(inner_of(b), size); }
+static inline void deferred_release(backend *b, buffer *memory) { inner_of(b)->release(inner_of(b), memory); }
 static inline bool deferred_place(backend *b, matrix *m, const void *data, bool dense) {
     return inner_of(b)->place(inner_of(b), m, data, dense);
 }
@@ -79,9 +81,11 @@ static inline uint64_t deferred_memory(backend *b) { return inner_of(b)->availab
 static inline backend *deferred_open(int threads) {
     deferred *d = calloc(1, sizeof *d);
     if (!d) abort();
-    d->inner = backend_open("cpu", threads, NULL);
+    d->inner = backend_open(TESTED_DEVICE, threads, NULL);
     d->base = (backend){.destroy = deferred_destroy,
+                        .lazy_memory = true,
                         .allocate = deferred_allocate,
+                        .release = deferred_release,
                         .place = deferred_place,
                         .write = defer_write,
                         .read = deferred_read,

@@ -10,6 +10,10 @@
 
 #include <cmocka.h>
 
+#ifndef TESTED_DEVICE
+#define TESTED_DEVICE "cpu"
+#endif
+
 enum { VOCABULARY = 150 };
 
 #define CONFIG(members) "{\"vocab_size\": 150, \"max_position_embeddings\": 16384, \"hidden_size\": 128, " members "}"
@@ -25,6 +29,20 @@ static const char *const configs[] = {
            "\"num_experts\": 6, \"num_experts_per_tok\": 2, \"moe_intermediate_size\": 64, "
            "\"shared_expert_intermediate_size\": 80"),
 };
+
+static inline const checkpoint *config_only(checkpoint *c, const char *text) {
+    *c = (checkpoint){.name = "random drafter"};
+    c->config = json_parse(&c->memory, text, strlen(text), NULL);
+    return c;
+}
+
+#define DFLASH_CONFIG                                                                                                  \
+    CONFIG("\"num_hidden_layers\": 2, \"num_attention_heads\": 2, \"head_dim\": 32, \"intermediate_size\": 64, "       \
+           "\"layer_types\": [\"sliding_attention\", \"full_attention\"], \"sliding_window\": 40, "                    \
+           "\"dflash_config\": {\"block_size\": 8, \"mask_token_id\": 149, \"target_layer_ids\": [0, 1]}")
+#define WEAVER_CONFIG                                                                                                  \
+    "{\"d_model\": 128, \"d_rank\": 64, \"num_layers\": 2, \"num_heads\": 2, \"mlp_dim\": 64, \"K\": 7, "              \
+    "\"candidate_pool_size\": 40}"
 
 typedef struct {
     checkpoint source;

@@ -51,7 +51,7 @@ static void a_crowd_changes_no_reply(void **state) {
     (void)state;
     for (size_t config = 0; config < COUNT_OF(configs); config++) {
         random_model r;
-        model *m = random_model_open(&r, configs[config], "q4", backend_open("cpu", 3, NULL), CONTEXT, 3);
+        model *m = random_model_open(&r, configs[config], "q4", backend_open(TESTED_DEVICE, 3, NULL), CONTEXT, 3);
         engine *e = engine_new(m, VOCABULARY, &no_end_tokens, NULL, NULL);
         client clients[CLIENTS];
         pthread_t threads[CLIENTS];
@@ -75,7 +75,7 @@ static void the_next_turn_pays_only_for_what_is_new(void **state) {
     (void)state;
     for (size_t config = 0; config < COUNT_OF(configs); config++) {
         random_model r;
-        model *m = random_model_open(&r, configs[config], "q4", backend_open("cpu", 2, NULL), CONTEXT, 3);
+        model *m = random_model_open(&r, configs[config], "q4", backend_open(TESTED_DEVICE, 2, NULL), CONTEXT, 3);
         client c = make_client(engine_new(m, VOCABULARY, &no_end_tokens, NULL, NULL), 7, 200, 20);
         c.count = 100;
         generate(&c);
@@ -105,7 +105,7 @@ static void the_next_turn_pays_only_for_what_is_new(void **state) {
 static void a_reply_ends_exactly(void **state) {
     (void)state;
     random_model r;
-    model *m = random_model_open(&r, configs[0], "q4", backend_open("cpu", 1, NULL), CONTEXT, 3);
+    model *m = random_model_open(&r, configs[0], "q4", backend_open(TESTED_DEVICE, 1, NULL), CONTEXT, 3);
     token_list ends = {0};
     client c = make_client(engine_new(m, 100, &ends, NULL, NULL), 3, CONTEXT - 30, 0);
     generate(&c);

@@ -91,8 +91,8 @@ static void run_trial(const char *config, const char *quant, backend *b, uint64_
     trial *t = calloc(1, sizeof *t);
     if (!t) abort();
     t->tested = random_model_open(&tested, config, quant, b, 0, SEQUENCES + 1);
-    t->plain =
-        random_model_open(&plain, config, quant, backend_open("cpu", 1, NULL), 0, SEQUENCES * (MOST_GUESSES + 2));
+    t->plain = random_model_open(&plain, config, quant, backend_open(TESTED_DEVICE, 1, NULL), 0,
+                                 SEQUENCES * (MOST_GUESSES + 2));
     t->seed = seed;
     for (twin *w = t->twins; w < t->twins + SEQUENCES; w++) {
         w->tested = sequence_new(&t->tested->pools), w->plain = sequence_new(&t->plain->pools);
@@ -128,7 +128,7 @@ static void every_way_gives_the_same_bits(void **state) {
         for (size_t c = 0; c < COUNT_OF(configs); c++)
             for (size_t q = 0; q < COUNT_OF(quants); q++, n++)
                 if (cap == 0 || q == (c + cap) % COUNT_OF(quants))
-                    run_trial(configs[c], quants[q], backend_open("cpu", 1 + (int)(n % 4), NULL), n);
+                    run_trial(configs[c], quants[q], backend_open(TESTED_DEVICE, 1 + (int)(n % 4), NULL), n);
     }
     unsetenv("WEFT_CPU");
 }
@@ -157,7 +157,7 @@ static void a_recorded_pass_can_be_replayed(void **state) {
         random_model replayed, direct;
         deferred *d = (deferred *)deferred_open(1);
         random_model_open(&replayed, configs[c], "q4", &d->base, 0, 1);
-        random_model_open(&direct, configs[c], "q4", backend_open("cpu", 1, NULL), 0, 1);
+        random_model_open(&direct, configs[c], "q4", backend_open(TESTED_DEVICE, 1, NULL), 0, 1);
         flush(d);
         sequence ours = sequence_new(&replayed.model->pools), theirs = sequence_new(&direct.model->pools);
         bytes recording = {0};

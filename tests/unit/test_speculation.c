@@ -14,24 +14,10 @@ typedef struct {
     engine *engine;
 } rig;
 
-static const checkpoint *config_only(checkpoint *c, const char *text) {
-    *c = (checkpoint){.name = "random drafter"};
-    c->config = json_parse(&c->memory, text, strlen(text), NULL);
-    return c;
-}
-
-#define DFLASH_CONFIG                                                                                                  \
-    CONFIG("\"num_hidden_layers\": 2, \"num_attention_heads\": 2, \"head_dim\": 32, \"intermediate_size\": 64, "       \
-           "\"layer_types\": [\"sliding_attention\", \"full_attention\"], \"sliding_window\": 40, "                    \
-           "\"dflash_config\": {\"block_size\": 8, \"mask_token_id\": 149, \"target_layer_ids\": [0, 1]}")
-#define WEAVER_CONFIG                                                                                                  \
-    "{\"d_model\": 128, \"d_rank\": 64, \"num_layers\": 2, \"num_heads\": 2, \"mlp_dim\": 64, \"K\": 7, "              \
-    "\"candidate_pool_size\": 40}"
-
 static void rig_open(rig *r, const char *config, int kind, int tree_size) {
     *r =
         (rig){.guesses = {.lookup = kind == LOOKUP || !tree_size, .tree_size = tree_size, .chain = tree_size == CHAIN}};
-    model *m = random_model_open(&r->target, config, "q8", backend_open("cpu", 2, NULL), CONTEXT, 4);
+    model *m = random_model_open(&r->target, config, "q8", backend_open(TESTED_DEVICE, 2, NULL), CONTEXT, 4);
     drafter_files files = {kind == MTP ? m->source : config_only(&r->files[0], kind == TWIN ? config : DFLASH_CONFIG),
                            kind == WEAVER ? config_only(&r->files[1], WEAVER_CONFIG) : NULL};
     weft_error err;
@@ -90,7 +76,7 @@ static void serve(engine *e, request *requests, int count) {
 /* Frees the reply. */
 static void assert_plain_decoding_agrees(rig *r, request *q) {
     random_model plain_model = {.source = {.name = "plain", .config = r->target.source.config}};
-    plain_model.model = model_load(&plain_model.source, backend_open("cpu", 1, NULL),
+    plain_model.model = model_load(&plain_model.source, backend_open(TESTED_DEVICE, 1, NULL),
                                    &(model_options){.random_quant = "q8", .context = CONTEXT}, NULL);
     engine *e = engine_new(plain_model.model, VOCABULARY, &r->ends, NULL, NULL);
     request plain = *q;
@@ -206,7 +192,7 @@ static int play(planner *p, guessing *g, const int32_t *text, int from, int to, 
 static void the_planner_guesses_only_while_it_pays(void **state) {
     (void)state;
     random_model r;
-    model *m = random_model_open(&r, configs[0], "q8", backend_open("cpu", 1, NULL), CONTEXT, 3);
+    model *m = random_model_open(&r, configs[0], "q8", backend_open(TESTED_DEVICE, 1, NULL), CONTEXT, 3);
     planner *p = planner_new(m, NULL, &(planner_options){.lookup = true}, NULL);
     draft_state none = draft_state_new(NULL);
     guessing g = {.sampling = &(sampling){0}, .draft = &none};

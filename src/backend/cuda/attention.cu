@@ -6,31 +6,43 @@
  * Spans merge in order, in the block or, if several blocks share the spans, in a kernel of their own. */
 #include "backend/cuda/device.cuh"
 
-enum { QUERIES = 8, WARPS = 8, THREADS = WARPS * WARP, SPAN = THREADS, KEY_TILE = 16, GUESS_SLOTS = SPAN + 2 * KEY_TILE };
+enum {
+    QUERIES = 8,
+    WARPS = 8,
+    THREADS = WARPS * WARP,
+    SPAN = THREADS,
+    KEY_TILE = 16,
+    GUESS_SLOTS = SPAN + 2 * KEY_TILE
+};
 enum { PER_LANE = MAX_HEAD_DIM / WARP, STORED_FLOATS = 16 << 20 };
 
 DEVICE __half *keys_in(const kv_layer &cache, int page, int head) {
     return (__half *)((char *)cache.first_page + page * cache.page_stride) + head * cache.head_dim * 2 * PAGE_TOKENS;
 }
 
-DEVICE __half *values_in(const kv_layer &cache, int page, int head) { return keys_in(cache, page, head) + cache.head_dim * PAGE_TOKENS; }
+DEVICE __half *values_in(const kv_layer &cache, int page, int head) {
+    return keys_in(cache, page, head) + cache.head_dim * PAGE_TOKENS;
+}
 
 /* Tiles of 16 slots by 16 dims, in which each lane finds its eight numbers together. */
 DEVICE int key_place(int slot, int i, int dim) {
-    return (slot / KEY_TILE * dim + i / 16 * 16) * KEY_TILE + (slot % 8 * 4 + i % 8 / 2) * 8 + i % 16 / 8 * 4 + slot % 16 / 8 * 2 + i % 2;
+    return (slot / KEY_TILE * dim + i / 16 * 16) * KEY_TILE + (slot % 8 * 4 + i % 8 / 2) * 8 + i % 16 / 8 * 4 +
+           slot % 16 / 8 * 2 + i % 2;
 }
 
 DEVICE __half to_half(float x) { return __float2half_rn(fmaxf(fminf(x, 65504), -65504)); }
 
 /* For a warp, with `own` as its shared memory. Lanes get elements lane, lane + 32, ... */
-DEVICE void norm_and_turn(float (&x)[PER_LANE], float *own, const op_attend &op, const float *from, buffer *norm, int row) {
+DEVICE void norm_and_turn(float (&x)[PER_LANE], float *own, const op_attend &op, const float *from, buffer *norm,
+                          int row) {
     int dim = op.cache.head_dim, n = op.n_pairs, lane = lane_number();
     float sum = 0, weights[PER_LANE], cosines[PER_LANE], sines[PER_LANE];
     EACH (k, PER_LANE) {
         int i = k * WARP + lane, pair = op.adjacent_pairs ? i / 2 : i < n ? i : i - n;
         x[k] = i < dim ? from[i] : 0;
         weights[k] = i < dim && norm ? floats_in(norm)[i] : 1;
-        if (i < 2 * n) cosines[k] = row_in(op.angles, row, 2 * n)[pair], sines[k] = row_in(op.angles, row, 2 * n)[n + pair];
+        if (i < 2 * n)
+            cosines[k] = row_in(op.angles, row, 2 * n)[pair], sines[k] = row_in(op.angles, row, 2 * n)[n + pair];
     }
     EACH (k, PER_LANE) sum = fmaf(x[k], x[k], sum);
     float factor = norm ? 1 / sqrtf(warp_sum(sum) / (float)dim + op.epsilon) : 1;
@@ -39,7 +51,11 @@ DEVICE void norm_and_turn(float (&x)[PER_LANE], float *own, const op_attend &op,
     EACH (k, PER_LANE) {
         int i = k * WARP + lane;
         bool first = op.adjacent_pairs ? i % 2 == 0 : i < n;
-        if (i < 2 * n) x[k] = x[k] * cosines[k] + own[op.adjacent_pairs ? i ^ 1 : first ? i + n : i - n] * (first ? -sines[k] : sines[k]);
+        if (i < 2 * n)
+            x[k] = x[k] * cosines[k] + own[op.adjacent_pairs ? i ^ 1
+                                           : first           ? i + n
+                                                             : i - n] *
+                                           (first ? -sines[k] : sines[k]);
     }
     __syncwarp();
 }
@@ -49,13 +65,17 @@ static __global__ void store(ARGUMENT op_attend op) {
     begin_kernel();
     int head = blockIdx.x, row = blockIdx.y, dim = op.cache.head_dim, index = row * op.cache.n_heads + head;
     batch_row r = ((const batch_row *)op.batch.rows)[row];
-    int page = ((const int32_t *)op.batch.pages)[((const batch_tree *)op.batch.trees)[r.tree].first_page + r.slot / PAGE_TOKENS];
+    int page = ((const int32_t *)
+                    op.batch.pages)[((const batch_tree *)op.batch.trees)[r.tree].first_page + r.slot / PAGE_TOKENS];
     float x[PER_LANE];
-    if (warp_number()) EACH (k, PER_LANE) x[k] = row_in(op.v, index, dim)[min(k * WARP + lane_number(), dim - 1)];
+    if (warp_number())
+        EACH (k, PER_LANE) x[k] = row_in(op.v, index, dim)[min(k * WARP + lane_number(), dim - 1)];
     else norm_and_turn(x, own, op, row_in(op.k, index, dim), op.k_norm, row);
     EACH (k, PER_LANE) {
         int i = k * WARP + lane_number(), slot = r.slot % PAGE_TOKENS;
-        if (i < dim) keys_in(op.cache, page, head)[warp_number() ? (PAGE_TOKENS + slot) * dim + i : key_place(slot, i, dim)] = to_half(x[k]);
+        if (i < dim)
+            keys_in(op.cache, page, head)[warp_number() ? (PAGE_TOKENS + slot) * dim + i : key_place(slot, i, dim)] =
+                to_half(x[k]);
     }
 }
 
@@ -64,13 +84,16 @@ static __global__ void move_slots(ARGUMENT op_move_slots op) {
     const int32_t *moves = (const int32_t *)op.moves;
     int dim = op.cache.head_dim, i = threadIdx.x % dim;
     auto at = [&](int slot) {
-        return keys_in(op.cache, slot / PAGE_TOKENS, blockIdx.x) +
-               (threadIdx.x < dim ? key_place(slot % PAGE_TOKENS, i, dim) : (PAGE_TOKENS + slot % PAGE_TOKENS) * dim + i);
+        return keys_in(op.cache, slot / PAGE_TOKENS, blockIdx.x) + (threadIdx.x < dim
+                                                                        ? key_place(slot % PAGE_TOKENS, i, dim)
+                                                                        : (PAGE_TOKENS + slot % PAGE_TOKENS) * dim + i);
     };
     for (int m = 0; m < moves[0]; m++) *at(moves[2 + 2 * m]) = *at(moves[1 + 2 * m]);
 }
 
-void cuda_move_slots(backend *b, const op_move_slots *op) { launch(b, move_slots, op->cache.n_heads, 2 * op->cache.head_dim, *op); }
+void cuda_move_slots(backend *b, const op_move_slots *op) {
+    launch(b, move_slots, op->cache.n_heads, 2 * op->cache.head_dim, *op);
+}
 
 /* ---- Sharing out the work. Depths are known only on the card, so every block works this out. ---- */
 
@@ -142,7 +165,8 @@ struct softmax {
     }
     DEVICE void store(const op_attend &op, int index, int i) const {
         int dim = op.cache.head_dim;
-        row_in(op.out, index, dim)[i] = value / weight * (op.gated ? sigmoid(row_in(op.q, index, 2 * dim)[dim + i]) : 1);
+        row_in(op.out, index, dim)[i] =
+            value / weight * (op.gated ? sigmoid(row_in(op.q, index, 2 * dim)[dim + i]) : 1);
     }
 };
 
@@ -150,7 +174,8 @@ struct softmax {
 
 struct attention_memory {
     __half queries[2][QUERIES][MAX_HEAD_DIM + 8]; /* each number's head and tail */
-    float weights[SPAN + GUESS_SLOTS][QUERIES];   /* scores at first: by position, then by slot from the first guess's tile */
+    float weights[SPAN + GUESS_SLOTS]
+                 [QUERIES]; /* scores at first: by position, then by slot from the first guess's tile */
     float sums[WARPS][2][MAX_HEAD_DIM];
     float largest[QUERIES], total[QUERIES];
     int16_t parents[SPAN], places[SPAN]; /* of guesses: within the span if a query sees them there, else -1 */
@@ -176,12 +201,19 @@ template <int WIDTH> struct span_work {
 
     DEVICE void score_tile(int slot, int entry) const {
         int dim = op.cache.head_dim, g = lane_number() / 4, k = lane_number() % 4 * 2;
-        const uint4 *keys = (const uint4 *)(keys_in(op.cache, pages[slot / PAGE_TOKENS], t.head) + slot % PAGE_TOKENS * dim);
+        const uint4 *keys =
+            (const uint4 *)(keys_in(op.cache, pages[slot / PAGE_TOKENS], t.head) + slot % PAGE_TOKENS * dim);
         uint4 a[2 * WIDTH];
         float heads[4] = {}, tails[4] = {};
-        EACH (i, 2 * WIDTH) if (16 * i < dim) a[i] = keys[i * WARP + lane_number()];
-        EACH (i, 2 * WIDTH) if (16 * i < dim) mma_halves(heads, a[i], &s.queries[0][g][16 * i + k]), mma_halves(tails, a[i], &s.queries[1][g][16 * i + k]);
-        EACH (half, 2) *(float2 *)&s.weights[entry + 8 * half + g][k] = {heads[2 * half] + tails[2 * half], heads[2 * half + 1] + tails[2 * half + 1]};
+        EACH (i, 2 * WIDTH)
+            if (16 * i < dim) a[i] = keys[i * WARP + lane_number()];
+        EACH (i, 2 * WIDTH)
+            if (16 * i < dim)
+                mma_halves(heads, a[i], &s.queries[0][g][16 * i + k]),
+                    mma_halves(tails, a[i], &s.queries[1][g][16 * i + k]);
+        EACH (half, 2)
+            *(float2 *)&s.weights[entry + 8 * half + g][k] = {heads[2 * half] + tails[2 * half],
+                                                              heads[2 * half + 1] + tails[2 * half + 1]};
     }
 
     /* A warp for each query. Its guesses' scores go to their positions, and their weights come back to their slots. */
@@ -189,8 +221,10 @@ template <int WIDTH> struct span_work {
         int query = warp_number(), lane = lane_number(), committed = t.tree.n_committed, path[SPAN / WARP];
         float x[SPAN / WARP], largest = -INFINITY, total = 0;
         EACH (i, SPAN / WARP) path[i] = -1;
-        for (int guess = last.slot - committed, at = last.position - start; guess >= 0 && at >= 0; guess = s.parents[guess], at--)
-            EACH (i, SPAN / WARP) if (at == i * WARP + lane) path[i] = guess;
+        for (int guess = last.slot - committed, at = last.position - start; guess >= 0 && at >= 0;
+             guess = s.parents[guess], at--)
+            EACH (i, SPAN / WARP)
+                if (at == i * WARP + lane) path[i] = guess;
         EACH (i, SPAN / WARP) {
             int at = i * WARP + lane;
             bool seen = start + at >= first_seen && start + at <= last.position;
@@ -226,7 +260,7 @@ template <int WIDTH> struct span_work {
     }
 
     template <int COUNT> DEVICE void add_values(float (&sums)[QUERIES][WIDTH], int n_entries) const {
-        enum { BATCH = 8 };
+        constexpr int BATCH = WIDTH * COUNT > 32 ? 4 : 8;
         struct __align__(2 * WIDTH) piece {
             __half2 pairs[WIDTH / 2];
         };
@@ -235,8 +269,10 @@ template <int WIDTH> struct span_work {
         for (int first = 0; first < n_entries; first += BATCH) {
             piece values[BATCH];
             EACH (i, BATCH) {
-                int entry = entries[min(first + i, n_entries - 1)], slot = entry < SPAN ? start + entry : guess_base() + entry - SPAN;
-                values[i] = *(const piece *)(values_in(op.cache, pages[slot / PAGE_TOKENS], t.head) + slot % PAGE_TOKENS * dim + col);
+                int entry = entries[min(first + i, n_entries - 1)],
+                    slot = entry < SPAN ? start + entry : guess_base() + entry - SPAN;
+                values[i] = *(const piece *)(values_in(op.cache, pages[slot / PAGE_TOKENS], t.head) +
+                                             slot % PAGE_TOKENS * dim + col);
             }
             EACH (i, BATCH) {
                 if (first + i >= n_entries) break;
@@ -254,12 +290,17 @@ template <int WIDTH> struct span_work {
     /* Thread i gets element i of each query's weighted values. */
     DEVICE void run(float (&out)[QUERIES], batch_row last, int first_seen) const {
         int committed = t.tree.n_committed, slots_end = t.horizon(op, QUERIES - 1).slot + 1;
-        int end = min(min(committed, slots_end), start + SPAN), n_guesses = start + SPAN > committed ? max(0, slots_end - committed) : 0;
+        int end = min(min(committed, slots_end), start + SPAN),
+            n_guesses = start + SPAN > committed ? max(0, slots_end - committed) : 0;
         int own = start + WARP * warp_number(), dim = op.cache.head_dim;
-        if (own < end) prefetch(values_in(op.cache, pages[own / PAGE_TOKENS], t.head) + own % PAGE_TOKENS * dim, 2 * dim * min(WARP, end - own));
+        if (own < end)
+            prefetch(values_in(op.cache, pages[own / PAGE_TOKENS], t.head) + own % PAGE_TOKENS * dim,
+                     2 * dim * min(WARP, end - own));
         s.places[threadIdx.x] = -1;
-        for (int slot = start + KEY_TILE * warp_number(); slot < end; slot += KEY_TILE * WARPS) score_tile(slot, slot - start);
-        for (int slot = guess_base() + KEY_TILE * (WARPS - 1 - warp_number()); n_guesses && slot < slots_end; slot += KEY_TILE * WARPS)
+        for (int slot = start + KEY_TILE * warp_number(); slot < end; slot += KEY_TILE * WARPS)
+            score_tile(slot, slot - start);
+        for (int slot = guess_base() + KEY_TILE * (WARPS - 1 - warp_number()); n_guesses && slot < slots_end;
+             slot += KEY_TILE * WARPS)
             score_tile(slot, SPAN + slot - guess_base());
         __syncthreads();
         weigh(last, first_seen, n_guesses);
@@ -269,11 +310,13 @@ template <int WIDTH> struct span_work {
         t.count > 4 ? add_values<QUERIES>(sums, n_entries) : add_values<4>(sums, n_entries);
         UNROLL for (int q = 0; q < QUERIES; q += 2) {
             if (q >= t.count) break;
-            EACH (k, 2 * WIDTH) s.sums[warp_number()][k / WIDTH][lane_number() * WIDTH + k % WIDTH] = sums[q + k / WIDTH][k % WIDTH];
+            EACH (k, 2 * WIDTH)
+                s.sums[warp_number()][k / WIDTH][lane_number() * WIDTH + k % WIDTH] = sums[q + k / WIDTH][k % WIDTH];
             __syncthreads();
             EACH (k, 2) {
                 out[q + k] = 0;
-                if (threadIdx.x < dim) EACH (w, WARPS) out[q + k] += s.sums[w][k][threadIdx.x];
+                if (threadIdx.x < dim)
+                    EACH (w, WARPS) out[q + k] += s.sums[w][k][threadIdx.x];
             }
             __syncthreads();
         }
@@ -283,8 +326,10 @@ template <int WIDTH> struct span_work {
 static DEVICE void load_tile(const op_attend &op, const query_tile &t, attention_memory &s) {
     int query = warp_number(), dim = op.cache.head_dim;
     float x[PER_LANE];
-    if (threadIdx.x < t.tree.n_guesses) s.parents[threadIdx.x] = (int16_t)((const int32_t *)op.batch.parents)[t.tree.first_guess + threadIdx.x];
-    norm_and_turn(x, s.sums[query][0], op, row_in(op.q, t.index(op, query), op.gated ? 2 * dim : dim), op.q_norm, t.row(query));
+    if (threadIdx.x < t.tree.n_guesses)
+        s.parents[threadIdx.x] = (int16_t)((const int32_t *)op.batch.parents)[t.tree.first_guess + threadIdx.x];
+    norm_and_turn(x, s.sums[query][0], op, row_in(op.q, t.index(op, query), op.gated ? 2 * dim : dim), op.q_norm,
+                  t.row(query));
     EACH (k, PER_LANE) {
         float value = x[k] / sqrtf((float)dim);
         __half head = s.queries[0][query][k * WARP + lane_number()] = to_half(value);
@@ -306,9 +351,11 @@ template <int WIDTH> static __global__ void __launch_bounds__(THREADS, 2) attend
         batch_row last = t.horizon(op, warp_number());
         int first_seen = t.first_seen(op, warp_number()), n = t.end_span - t.first_span;
         softmax totals[QUERIES];
-        for (int span = t.first_span + n * part / plan.parts; span < t.first_span + n * (part + 1) / plan.parts; span++) {
+        for (int span = t.first_span + n * part / plan.parts; span < t.first_span + n * (part + 1) / plan.parts;
+             span++) {
             float values[QUERIES];
-            span_work<WIDTH>{op, t, s, (const int32_t *)op.batch.pages + t.tree.first_page, span * SPAN}.run(values, last, first_seen);
+            span_work<WIDTH>{op, t, s, (const int32_t *)op.batch.pages + t.tree.first_page, span * SPAN}.run(
+                values, last, first_seen);
             EACH (q, QUERIES) {
                 if (q >= t.count || threadIdx.x >= dim) break;
                 float *stored = plan.stored(a, tile, span, q);
@@ -317,7 +364,8 @@ template <int WIDTH> static __global__ void __launch_bounds__(THREADS, 2) attend
                 if (plan.parts > 1 && !threadIdx.x) stored[dim] = s.largest[q], stored[dim + 1] = s.total[q];
             }
         }
-        EACH (q, QUERIES) if (plan.parts == 1 && q < t.count && threadIdx.x < dim) totals[q].store(op, t.index(op, q), threadIdx.x);
+        EACH (q, QUERIES)
+            if (plan.parts == 1 && q < t.count && threadIdx.x < dim) totals[q].store(op, t.index(op, q), threadIdx.x);
         __syncthreads();
     }
 }
@@ -339,7 +387,8 @@ static __global__ void __launch_bounds__(THREADS) merge_spans(ARGUMENT attention
                 const float *stored = plan.stored(a, tile, min(first + k, t.end_span - 1), query);
                 values[k] = stored[i], extras[k] = *(const float2 *)(stored + dim);
             }
-            EACH (k, BATCH) if (first + k < t.end_span) total.merge(extras[k].x, extras[k].y, values[k]);
+            EACH (k, BATCH)
+                if (first + k < t.end_span) total.merge(extras[k].x, extras[k].y, values[k]);
         }
         if (threadIdx.x < dim) total.store(a.op, t.index(a.op, query), i);
     }

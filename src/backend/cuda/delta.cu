@@ -5,7 +5,14 @@
  * replaying that branch's steps from the committed state. A commit replays them too. The bits are always the same. */
 #include "backend/cuda/device.cuh"
 
-enum { DIM = MAX_DELTA_DIM, HISTORY = CONV_TAPS - 1, LANES = 8, QUADS = DIM / LANES / 4, THREADS = 256, COLUMNS = THREADS / LANES };
+enum {
+    DIM = MAX_DELTA_DIM,
+    HISTORY = CONV_TAPS - 1,
+    LANES = 8,
+    QUADS = DIM / LANES / 4,
+    THREADS = 256,
+    COLUMNS = THREADS / LANES
+};
 enum { CHUNK = 8, MASK_WORDS = CEIL_DIV(MAX_GUESSES, 32) };
 
 /* One row's inputs to one head, padded with zeros. The walk puts its output in place of v. */
@@ -27,18 +34,21 @@ struct head_view {
     DEVICE int raw_floats() const { return 2 * d.key_dim + d.value_dim; }
     DEVICE int n_channels() const { return 2 * d.n_key_heads * d.key_dim + d.n_value_heads * d.value_dim; }
     DEVICE int channel(int raw) const {
-        int key_head = d.tiled_heads ? head % d.n_key_heads : head / (d.n_value_heads / d.n_key_heads), keys = d.n_key_heads * d.key_dim;
+        int key_head = d.tiled_heads ? head % d.n_key_heads : head / (d.n_value_heads / d.n_key_heads),
+            keys = d.n_key_heads * d.key_dim;
         if (raw >= 2 * d.key_dim) return 2 * keys + head * d.value_dim + raw - 2 * d.key_dim;
         return key_head * d.key_dim + (raw < d.key_dim ? raw : keys + raw - d.key_dim);
     }
     DEVICE float *state(int page) const {
-        return (float *)((char *)d.first_state + page * d.state_stride) + (size_t)head * (d.key_dim * d.value_dim + HISTORY * raw_floats());
+        return (float *)((char *)d.first_state + page * d.state_stride) +
+               (size_t)head * (d.key_dim * d.value_dim + HISTORY * raw_floats());
     }
     DEVICE float *history(int page, int i) const { return state(page) + d.key_dim * d.value_dim + i * raw_floats(); }
 
     /* A guess keeps its raw inputs, then k, u and the decay. */
     DEVICE float *kept(int guess) const {
-        return floats_in(d.guesses) + (size_t)(guess * d.n_value_heads + head) * (raw_floats() + d.key_dim + d.value_dim + 4);
+        return floats_in(d.guesses) +
+               (size_t)(guess * d.n_value_heads + head) * (raw_floats() + d.key_dim + d.value_dim + 4);
     }
     DEVICE float *kept_k(int guess) const { return kept(guess) + raw_floats(); }
     DEVICE float *kept_u(int guess) const { return kept_k(guess) + d.key_dim; }
@@ -63,22 +73,28 @@ static __global__ void convolve(ARGUMENT delta_pass p) {
     int row = blockIdx.y, part = warp_number(), i = 4 * lane_number(), raw = part * d.key_dim + i;
     bool inside = i < (part < 2 ? d.key_dim : d.value_dim);
     let_next_start();
-    if (!row) EACH (tap, CONV_TAPS) prefetch(floats_in(d.conv) + tap * h.n_channels() + h.channel(part * d.key_dim), 4 * (part < 2 ? d.key_dim : d.value_dim));
+    if (!row)
+        EACH (tap, CONV_TAPS)
+            prefetch(floats_in(d.conv) + tap * h.n_channels() + h.channel(part * d.key_dim),
+                     4 * (part < 2 ? d.key_dim : d.value_dim));
     await_inputs();
     batch_row r = ((const batch_row *)op.batch.rows)[row];
     batch_tree tree = ((const batch_tree *)op.batch.trees)[r.tree];
     int numbers[CONV_TAPS] = {0, 0, 0, r.slot - tree.n_committed}, guess = numbers[HISTORY];
     if (row == tree.first_row && !part) prefetch(h.state(tree.state), 4 * d.key_dim * d.value_dim);
-    UNROLL for (int tap = HISTORY; tap > 0; tap--)
-        numbers[tap - 1] = numbers[tap] < 0 ? numbers[tap] - 1 : ((const int32_t *)op.batch.parents)[tree.first_guess + numbers[tap]];
+    UNROLL for (int tap = HISTORY; tap > 0; tap--) numbers[tap - 1] =
+        numbers[tap] < 0 ? numbers[tap] - 1 : ((const int32_t *)op.batch.parents)[tree.first_guess + numbers[tap]];
     float x[4] = {}, own[4], squares = 0;
-    if (inside) EACH (tap, CONV_TAPS) EACH (k, 4) {
-        own[k] = raw_input(op, h, tree, numbers[tap], raw + k);
-        x[k] = fmaf(floats_in(d.conv)[tap * h.n_channels() + h.channel(raw) + k], own[k], x[k]);
-    }
+    if (inside)
+        EACH (tap, CONV_TAPS)
+            EACH (k, 4) {
+                own[k] = raw_input(op, h, tree, numbers[tap], raw + k);
+                x[k] = fmaf(floats_in(d.conv)[tap * h.n_channels() + h.channel(raw) + k], own[k], x[k]);
+            }
     EACH (k, 4) x[k] = silu(x[k]), squares = fmaf(x[k], x[k], squares);
     float factor = 1 / sqrtf((warp_sum(squares) + 1e-6f) * (part ? 1 : (float)d.key_dim));
-    if (part < 2) EACH (k, 4) x[k] *= factor;
+    if (part < 2)
+        EACH (k, 4) x[k] *= factor;
     node &n = p.nodes[row * d.n_value_heads + h.head];
     *(float4 *)((part == 0 ? n.q : part == 1 ? n.k : n.v) + i) = {x[0], x[1], x[2], x[3]};
     if (guess >= 0 && inside) {
@@ -97,17 +113,25 @@ struct strip {
     float4 quads[QUADS];
 
     static DEVICE int place(int j) { return 4 * (j * LANES + threadIdx.x % LANES); }
-    DEVICE void load(const float *from, int dim) { EACH (j, QUADS) quads[j] = place(j) < dim ? *(const float4 *)(from + place(j)) : float4{}; }
-    DEVICE void store(float *to, int dim) const { EACH (j, QUADS) if (place(j) < dim) *(float4 *)(to + place(j)) = quads[j]; }
+    DEVICE void load(const float *from, int dim) {
+        EACH (j, QUADS) quads[j] = place(j) < dim ? *(const float4 *)(from + place(j)) : float4{};
+    }
+    DEVICE void store(float *to, int dim) const {
+        EACH (j, QUADS)
+            if (place(j) < dim) *(float4 *)(to + place(j)) = quads[j];
+    }
     DEVICE float dot(const strip &o) const {
         float4 s = {};
-        EACH (j, QUADS) s = {fmaf(quads[j].x, o.quads[j].x, s.x), fmaf(quads[j].y, o.quads[j].y, s.y), fmaf(quads[j].z, o.quads[j].z, s.z), fmaf(quads[j].w, o.quads[j].w, s.w)};
+        EACH (j, QUADS)
+            s = {fmaf(quads[j].x, o.quads[j].x, s.x), fmaf(quads[j].y, o.quads[j].y, s.y),
+                 fmaf(quads[j].z, o.quads[j].z, s.z), fmaf(quads[j].w, o.quads[j].w, s.w)};
         return warp_sum<LANES>((s.x + s.y) + (s.z + s.w));
     }
     DEVICE void advance(float decay, const strip &k, float u) {
         EACH (j, QUADS) {
             float4 &s = quads[j];
-            s = {fmaf(k.quads[j].x, u, s.x * decay), fmaf(k.quads[j].y, u, s.y * decay), fmaf(k.quads[j].z, u, s.z * decay), fmaf(k.quads[j].w, u, s.w * decay)};
+            s = {fmaf(k.quads[j].x, u, s.x * decay), fmaf(k.quads[j].y, u, s.y * decay),
+                 fmaf(k.quads[j].z, u, s.z * decay), fmaf(k.quads[j].w, u, s.w * decay)};
         }
     }
 };
@@ -122,17 +146,21 @@ struct walk_memory {
 static DEVICE void stage(node *to, const node *first, int stride, int count) {
     constexpr int PIECES = sizeof(node) / sizeof(float4);
     for (int i = threadIdx.x; i < min(count, CHUNK) * PIECES; i += THREADS)
-        asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"((unsigned)__cvta_generic_to_shared((float4 *)to + i)),
-                     "l"((const float4 *)(first + i / PIECES * stride) + i % PIECES) : "memory");
+        asm volatile(
+            "cp.async.cg.shared.global [%0], [%1], 16;" ::"r"((unsigned)__cvta_generic_to_shared((float4 *)to + i)),
+            "l"((const float4 *)(first + i / PIECES * stride) + i % PIECES)
+            : "memory");
 }
 
-static DEVICE void load_guesses(walk_memory &s, const op_delta &op, const head_view &h, const batch_tree &tree, int col) {
+static DEVICE void load_guesses(walk_memory &s, const op_delta &op, const head_view &h, const batch_tree &tree,
+                                int col) {
     int own = threadIdx.x;
     if (own < tree.n_guesses) {
         s.parents[own] = (int16_t)((const int32_t *)op.batch.parents)[tree.first_guess + own];
         s.decays[own] = h.kept_decay(tree.first_guess + own);
     }
-    for (int guess = threadIdx.x % LANES; guess < earlier_guesses(tree); guess += LANES) s.u[guess][threadIdx.x / LANES] = h.kept_u(tree.first_guess + guess)[col];
+    for (int guess = threadIdx.x % LANES; guess < earlier_guesses(tree); guess += LANES)
+        s.u[guess][threadIdx.x / LANES] = h.kept_u(tree.first_guess + guess)[col];
     __syncthreads();
     if (own >= tree.n_guesses) return;
     EACH (word, MASK_WORDS) s.forebears[own][word] = 0;
@@ -146,7 +174,8 @@ static __global__ void __launch_bounds__(THREADS) walk(ARGUMENT delta_pass p) {
     const delta_layer &d = p.op.layer;
     head_view h = {d, (int)blockIdx.y};
     batch_tree tree = ((const batch_tree *)p.op.batch.trees)[blockIdx.z];
-    int local = threadIdx.x / LANES, col = min((int)blockIdx.x * COLUMNS + local, d.value_dim - 1), heads = d.n_value_heads;
+    int local = threadIdx.x / LANES, col = min((int)blockIdx.x * COLUMNS + local, d.value_dim - 1),
+        heads = d.n_value_heads;
     bool owner = blockIdx.x * COLUMNS + local < d.value_dim, writes = owner && threadIdx.x % LANES == 0;
     node *nodes = p.nodes + tree.first_row * heads + h.head;
     float *column = h.state(tree.state) + col * d.key_dim;
@@ -195,29 +224,35 @@ static __global__ void finish(ARGUMENT delta_pass p) {
     int row = blockIdx.y, index = row * op.layer.n_value_heads + h.head, dim = op.layer.value_dim;
     if (warp_number() == 0) {
         int i = min(4 * lane_number(), dim - 4);
-        float4 x = *(const float4 *)&p.nodes[index].v[4 * lane_number()], z = *(const float4 *)(row_in(op.z, index, dim) + i);
+        float4 x = *(const float4 *)&p.nodes[index].v[4 * lane_number()],
+               z = *(const float4 *)(row_in(op.z, index, dim) + i);
         float4 w = *(const float4 *)(floats_in(op.norm) + i);
         float factor = 1 / sqrtf(warp_sum(x.x * x.x + x.y * x.y + x.z * x.z + x.w * x.w) / (float)dim + op.epsilon);
         if (4 * lane_number() < dim)
-            *(float4 *)(row_in(op.out, index, dim) + i) = {x.x * factor * w.x * silu(z.x), x.y * factor * w.y * silu(z.y),
-                                                            x.z * factor * w.z * silu(z.z), x.w * factor * w.w * silu(z.w)};
+            *(float4 *)(row_in(op.out, index, dim) +
+                        i) = {x.x * factor * w.x * silu(z.x), x.y * factor * w.y * silu(z.y),
+                              x.z * factor * w.z * silu(z.z), x.w * factor * w.w * silu(z.w)};
         return;
     }
     batch_tree tree = ((const batch_tree *)op.batch.trees)[((const batch_row *)op.batch.rows)[row].tree];
     int raw = 4 * (threadIdx.x - WARP);
     if (row != tree.first_row || !tree.n_sure || raw >= h.raw_floats()) return;
     float x[HISTORY][4];
-    EACH (i, HISTORY) EACH (k, 4) x[i][k] = raw_input(op, h, tree, i - HISTORY, raw + k);
+    EACH (i, HISTORY)
+        EACH (k, 4) x[i][k] = raw_input(op, h, tree, i - HISTORY, raw + k);
     EACH (i, HISTORY) *(float4 *)(h.history(tree.state, i) + raw) = {x[i][0], x[i][1], x[i][2], x[i][3]};
 }
 
 void cuda_delta(backend *b, const op_delta *op) {
     gpu *g = (gpu *)b;
     int heads = op->layer.n_value_heads;
-    if (!g->walk_ready) g->walk_ready = check(g, cudaFuncSetAttribute(walk, cudaFuncAttributeMaxDynamicSharedMemorySize, sizeof(walk_memory)));
+    if (!g->walk_ready)
+        g->walk_ready =
+            check(g, cudaFuncSetAttribute(walk, cudaFuncAttributeMaxDynamicSharedMemorySize, sizeof(walk_memory)));
     delta_pass p = {*op, (node *)gpu_scratch(g, sizeof(node) * MAX_PASS_ROWS * heads)};
     launch(b, convolve, dim3(heads, op->batch.n_rows), 3 * WARP, p);
-    launch(b, walk, dim3(CEIL_DIV(op->layer.value_dim, COLUMNS), heads, op->batch.n_trees), THREADS, p, sizeof(walk_memory));
+    launch(b, walk, dim3(CEIL_DIV(op->layer.value_dim, COLUMNS), heads, op->batch.n_trees), THREADS, p,
+           sizeof(walk_memory));
     launch(b, finish, dim3(heads, op->batch.n_rows), 4 * WARP, p);
 }
 
@@ -230,7 +265,8 @@ static __global__ void __launch_bounds__(THREADS) commit(ARGUMENT op_delta_commi
     if (!count) return;
     for (int raw = threadIdx.x; !blockIdx.x && raw < h.raw_floats(); raw += THREADS) {
         float x[HISTORY];
-        EACH (i, HISTORY) x[i] = count + i < HISTORY ? h.history(page, count + i)[raw] : h.kept(path[count + i - HISTORY])[raw];
+        EACH (i, HISTORY)
+            x[i] = count + i < HISTORY ? h.history(page, count + i)[raw] : h.kept(path[count + i - HISTORY])[raw];
         EACH (i, HISTORY) h.history(page, i)[raw] = x[i];
     }
     if (col >= d.value_dim) return;

@@ -9,7 +9,8 @@ extern "C" {
 #include "base/system.h"
 }
 
-static const size_t SLAB_BYTES = 64 << 20, RESERVED_BYTES = 512 << 20; /* the second for scratch, graphs and the desktop */
+static const size_t SLAB_BYTES = 64 << 20,
+                    RESERVED_BYTES = 512 << 20; /* the second for scratch, graphs and the desktop */
 
 static void *allocate_dirty(gpu *g, size_t size) {
     void *memory = NULL;
@@ -25,7 +26,9 @@ static void *allocate_dirty(gpu *g, size_t size) {
 static buffer *allocate(backend *b, uint64_t size) {
     gpu *g = (gpu *)b;
     void *memory = allocate_dirty(g, size);
-    return memory && check(g, cudaMemsetAsync(memory, 0, size, g->stream)) && check(g, cudaStreamSynchronize(g->stream)) ? (buffer *)memory : NULL;
+    return memory && check(g, cudaMemsetAsync(memory, 0, size, g->stream)) && check(g, cudaStreamSynchronize(g->stream))
+               ? (buffer *)memory
+               : NULL;
 }
 
 static void release(backend *b, buffer *memory) {
@@ -70,15 +73,17 @@ static bool place(backend *b, matrix *m, const void *data, bool) {
     if (!m->by_rows) return queue_write(g, to, data, size), g->failure == cudaSuccess;
     for (int first = 0, row = 0; first < m->rows; first = row) {
         for (; row < m->rows && (row + PANEL_ROWS - first) * row_bytes <= PINNED_BYTES; row += PANEL_ROWS)
-            interleave_panel(g->pinned + (row - first) * row_bytes, m->type, (const uint8_t *)data + row * row_bytes, row_bytes,
-                            MIN(PANEL_ROWS, m->rows - row), m->cols);
+            interleave_panel(g->pinned + (row - first) * row_bytes, m->type, (const uint8_t *)data + row * row_bytes,
+                             row_bytes, MIN(PANEL_ROWS, m->rows - row), m->cols);
         queue_write(g, to + first * row_bytes, g->pinned, (row - first) * row_bytes);
     }
     m->by_rows = false;
     return g->failure == cudaSuccess;
 }
 
-static void write_buffer(backend *b, buffer *to, const void *data, uint64_t size) { queue_write((gpu *)b, to, data, size); }
+static void write_buffer(backend *b, buffer *to, const void *data, uint64_t size) {
+    queue_write((gpu *)b, to, data, size);
+}
 
 static bool read_buffer(backend *b, void *data, buffer *from, uint64_t size, weft_error *err) {
     gpu *g = (gpu *)b;
@@ -92,7 +97,8 @@ static bool read_buffer(backend *b, void *data, buffer *from, uint64_t size, wef
     }
     if (g->failure == cudaErrorMemoryAllocation)
         return FAIL(err, WEFT_ERR_MEMORY, "the card is out of memory; ask for a shorter context, or use --device cpu");
-    return FAIL(err, WEFT_ERR_DEVICE, "the card failed: %s; try again, or use --device cpu", cudaGetErrorString(g->failure));
+    return FAIL(err, WEFT_ERR_DEVICE, "the card failed: %s; try again, or use --device cpu",
+                cudaGetErrorString(g->failure));
 }
 
 static uint64_t available_memory(backend *b) {
@@ -136,7 +142,8 @@ static void destroy(backend *b) {
     gpu *g = (gpu *)b;
     if (g->stream) check(g, cudaStreamSynchronize(g->stream));
     queue_free(g);
-    for (size_t i = 0; i < g->allocations.length / sizeof(void *); i++) check(g, cudaFree(((void **)g->allocations.data)[i]));
+    for (size_t i = 0; i < g->allocations.length / sizeof(void *); i++)
+        check(g, cudaFree(((void **)g->allocations.data)[i]));
     if (g->pinned) check(g, cudaFreeHost(g->pinned));
     if (g->stream) check(g, cudaStreamDestroy(g->stream));
     bytes_free(&g->allocations);
@@ -148,14 +155,16 @@ static bool find_card(cudaDeviceProp *card, weft_error *err) {
     if (cudaDriverGetVersion(&driver) != cudaSuccess || !driver)
         return FAIL(err, WEFT_ERR_NOT_FOUND, "this machine has no NVIDIA driver; install one, or use --device cpu");
     if (driver / 1000 < CUDART_VERSION / 1000)
-        return FAIL(err, WEFT_ERR_UNSUPPORTED, "the NVIDIA driver is for CUDA %d.%d, but weft was built with CUDA %d; update the driver",
+        return FAIL(err, WEFT_ERR_UNSUPPORTED,
+                    "the NVIDIA driver is for CUDA %d.%d, but weft was built with CUDA %d; update the driver",
                     driver / 1000, driver % 1000 / 10, CUDART_VERSION / 1000);
     cudaError_t result = cudaGetDeviceProperties(card, 0);
     if (result != cudaSuccess)
-        return FAIL(err, result == cudaErrorNoDevice ? WEFT_ERR_NOT_FOUND : WEFT_ERR_DEVICE, "cannot use an NVIDIA card: %s; use --device cpu",
-                    cudaGetErrorString(result));
+        return FAIL(err, result == cudaErrorNoDevice ? WEFT_ERR_NOT_FOUND : WEFT_ERR_DEVICE,
+                    "cannot use an NVIDIA card: %s; use --device cpu", cudaGetErrorString(result));
     return card->major >= 8 ||
-           FAIL(err, WEFT_ERR_UNSUPPORTED, "the %s has compute capability %d.%d, and weft needs 8.0 (RTX 30) or later; use --device cpu",
+           FAIL(err, WEFT_ERR_UNSUPPORTED,
+                "the %s has compute capability %d.%d, and weft needs 8.0 (RTX 30) or later; use --device cpu",
                 card->name, card->major, card->minor);
 }
 
@@ -168,18 +177,21 @@ backend *cuda_open(weft_error *err) {
     snprintf(b->name, sizeof b->name, "cuda (%.50s)", card.name);
     b->threads = 1, b->free_rows = 24, b->prefill_rows = MAX_PASS_ROWS;
     b->destroy = destroy, b->allocate = allocate, b->release = release, b->place = place;
-    b->write = write_buffer, b->read = read_buffer, b->available_memory = available_memory, b->time_reading = time_reading;
+    b->write = write_buffer, b->read = read_buffer, b->available_memory = available_memory,
+    b->time_reading = time_reading;
 #define FILL_OP(op) b->op = cuda_##op;
     FOR_EACH_OP(FILL_OP)
     g->n_multiprocessors = card.multiProcessorCount;
     /* Code that was built for an older card does not wait for its inputs by itself. */
     cudaFuncAttributes built;
-    if (check(g, cudaFuncGetAttributes(&built, read_all)) && check(g, cudaStreamCreateWithFlags(&g->stream, cudaStreamNonBlocking)) &&
+    if (check(g, cudaFuncGetAttributes(&built, read_all)) &&
+        check(g, cudaStreamCreateWithFlags(&g->stream, cudaStreamNonBlocking)) &&
         check(g, cudaMallocHost(&g->pinned, PINNED_BYTES)) && queue_init(g)) {
         g->overlaps = built.ptxVersion >= 90 && !getenv("NOPDL");
         return b;
     }
-    error_set(err, WEFT_ERR_DEVICE, "cannot start on the %s: %s; use --device cpu", card.name, cudaGetErrorString(g->failure));
+    error_set(err, WEFT_ERR_DEVICE, "cannot start on the %s: %s; use --device cpu", card.name,
+              cudaGetErrorString(g->failure));
     destroy(b);
     return NULL;
 }

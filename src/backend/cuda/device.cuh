@@ -18,7 +18,7 @@ struct gpu {
     cudaError_t failure; /* the first; every read from then on reports it */
     cudaStream_t stream;
     int n_multiprocessors;
-    bool overlaps; /* a kernel may start before the last one has ended */
+    bool overlaps;   /* a kernel may start before the last one has ended */
     bool walk_ready; /* that kernel has been granted its shared memory */
     struct queue *queue;
     bytes allocations;
@@ -41,13 +41,15 @@ void *gpu_scratch(gpu *g, size_t size);
 
 bool queue_init(gpu *g);
 void queue_free(gpu *g);
-void queue_launch(gpu *g, const void *kernel, dim3 grid, int threads, int shared_bytes, const void *argument, size_t size);
+void queue_launch(gpu *g, const void *kernel, dim3 grid, int threads, int shared_bytes, const void *argument,
+                  size_t size);
 void queue_write(gpu *g, void *to, const void *data, size_t size);
 /* Hands all that is noted to the stream. */
 void queue_send(gpu *g);
 
 /* A kernel has one argument, and calls await_inputs before it touches anything that a kernel writes. */
-template <typename T> void launch(backend *b, void (*kernel)(T), dim3 grid, int threads, const T &argument, int shared_bytes = 0) {
+template <typename T>
+void launch(backend *b, void (*kernel)(T), dim3 grid, int threads, const T &argument, int shared_bytes = 0) {
     queue_launch((gpu *)b, (const void *)kernel, grid, threads, shared_bytes, &argument, sizeof argument);
 }
 
@@ -90,7 +92,8 @@ DEVICE void prefetch(const void *at, int size) {
 #if __CUDA_ARCH__ >= 900
     if (!lane_number() && size > 0) asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(at), "r"(size));
 #else
-    for (int i = 64 * lane_number(); i < size; i += 64 * WARP) asm volatile("prefetch.global.L2 [%0];" ::"l"((const char *)at + i));
+    for (int i = 64 * lane_number(); i < size; i += 64 * WARP)
+        asm volatile("prefetch.global.L2 [%0];" ::"l"((const char *)at + i));
 #endif
 }
 

@@ -2,7 +2,11 @@
  * Grids are as large as any routing could need, and the blocks that find no tile leave at once. */
 #include "backend/cuda/tiles.cuh"
 
-enum { MAX_USES = MAX_PASS_ROWS * MAX_CHOICES, MAX_TILES = MAX_USES / TILE_TOKENS + MAX_EXPERTS + 1, ROUTE_THREADS = 1024 };
+enum {
+    MAX_USES = MAX_PASS_ROWS * MAX_CHOICES,
+    MAX_TILES = MAX_USES / TILE_TOKENS + MAX_EXPERTS + 1,
+    ROUTE_THREADS = 1024
+};
 
 struct expert_tile {
     int expert, count, uses[TILE_TOKENS];
@@ -39,11 +43,13 @@ static __device__ void route_row(const mixture &m, int row) {
         if (place % WARP == lane) taken |= 1u << place / WARP;
         if (lane == choice) own = place, own_logit = logits[place];
     }
-    float largest = __shfl_sync(ALL_LANES, own_logit, 0), weight = expf(own_logit - largest), total = op.renormalize ? weight : 0;
+    float largest = __shfl_sync(ALL_LANES, own_logit, 0), weight = expf(own_logit - largest),
+          total = op.renormalize ? weight : 0;
     for (int e = lane; !op.renormalize && e < op.n_experts; e += WARP) total += expf(logits[e] - largest);
     weight /= warp_sum(total);
     if (lane == op.n_chosen && op.shared_logits) own = op.n_experts, weight = sigmoid(floats_in(op.shared_logits)[row]);
-    if (lane < m.n_choices) m.routes->experts[row * m.n_choices + lane] = own, m.routes->weights[row * m.n_choices + lane] = weight;
+    if (lane < m.n_choices)
+        m.routes->experts[row * m.n_choices + lane] = own, m.routes->weights[row * m.n_choices + lane] = weight;
 }
 
 /* Which tile a use lands in is left to chance, since it changes no bit. */
@@ -57,7 +63,8 @@ static __global__ void __launch_bounds__(ROUTE_THREADS) route(ARGUMENT mixture m
     __syncthreads();
     int n_uses = m.op.in.n_rows * m.n_choices, places[MAX_USES / ROUTE_THREADS];
     EACH (i, MAX_USES / ROUTE_THREADS)
-        if (i * ROUTE_THREADS + threadIdx.x < n_uses) places[i] = atomicAdd(&counts[r->experts[i * ROUTE_THREADS + threadIdx.x]], 1);
+        if (i * ROUTE_THREADS + threadIdx.x < n_uses)
+            places[i] = atomicAdd(&counts[r->experts[i * ROUTE_THREADS + threadIdx.x]], 1);
     __syncthreads();
     for (int e = threadIdx.x; e <= m.op.n_experts; e += ROUTE_THREADS)
         if (counts[e]) first_tile[e] = atomicAdd(&n_tiles, CEIL_DIV(counts[e], TILE_TOKENS));
@@ -73,13 +80,16 @@ static __global__ void __launch_bounds__(ROUTE_THREADS) route(ARGUMENT mixture m
     if (!threadIdx.x) r->n_tiles = n_tiles;
 }
 
-template <int TYPES> static __global__ void __launch_bounds__(2 * SEGMENTS * WARP) multiply_experts(ARGUMENT mixture m) {
+template <int TYPES>
+static __global__ void __launch_bounds__(2 * SEGMENTS * WARP) multiply_experts(ARGUMENT mixture m) {
     __shared__ __align__(16) tile_block<SEGMENTS, 2> shared;
     begin_kernel();
     const expert_tile &tile = m.routes->tiles[blockIdx.y];
     if (blockIdx.y >= m.routes->n_tiles) return;
     const expert *w = (const expert *)m.op.experts + tile.expert;
-    tile_task t = {&w->gate, &w->up, (int)blockIdx.x, {0, tile.count, tile.uses, m.n_choices}, floats_in(m.hidden.floats), m.hidden.cols};
+    tile_task t = {
+        &w->gate,     &w->up, (int)blockIdx.x, {0, tile.count, tile.uses, m.n_choices}, floats_in(m.hidden.floats),
+        m.hidden.cols};
     if (m.down) t = {&w->down, NULL, 2 * (int)blockIdx.x, {0, tile.count, tile.uses, 1}, m.results, m.op.in.cols};
     shared.run<1, TYPES>(t, m.down ? m.hidden : m.op.in);
 }
@@ -92,9 +102,11 @@ static __global__ void round_hidden(ARGUMENT mixture m) {
     int width = w.down.cols;
     for (int group = warp_number(); group < groups_in(width); group += blockDim.x / WARP) {
         int col = group * GROUP_COLS + 2 * lane_number();
-        round_group(m.hidden, use, group, {col < width ? x[col] : 0, col + 1 < width ? x[col + 1] : 0}, w.channel_scales);
+        round_group(m.hidden, use, group, {col < width ? x[col] : 0, col + 1 < width ? x[col + 1] : 0},
+                    w.channel_scales);
     }
-    for (int col = threadIdx.x; w.squares && col <= width; col += blockDim.x) atomicAdd(floats_in(w.squares) + col, col < width ? x[col] * x[col] : 1);
+    for (int col = threadIdx.x; w.squares && col <= width; col += blockDim.x)
+        atomicAdd(floats_in(w.squares) + col, col < width ? x[col] * x[col] : 1);
 }
 
 static __global__ void combine(ARGUMENT mixture m) {
@@ -113,7 +125,12 @@ void cuda_experts(backend *b, const op_experts *op) {
     int n_choices = op->n_chosen + (op->shared_logits != NULL), uses = op->in.n_rows * n_choices, cols = op->in.cols;
     int tiles = MIN(uses, uses / TILE_TOKENS + op->n_experts + 1), width = ROUND_UP(op->widest, 4);
     buffer *floats = buffer_at(op->work, rounded_bytes(uses, width));
-    mixture m = {*op, (routing *)gpu_scratch((gpu *)b, sizeof(routing)), {uses, width, floats, op->work}, (float *)floats + (size_t)uses * width, n_choices, 0};
+    mixture m = {*op,
+                 (routing *)gpu_scratch((gpu *)b, sizeof(routing)),
+                 {uses, width, floats, op->work},
+                 (float *)floats + (size_t)uses * width,
+                 n_choices,
+                 0};
     auto multiply = op->only_q4 ? multiply_experts<Q4_TYPE> : multiply_experts<ANY_TYPE>;
     launch(b, route, 1, ROUTE_THREADS, m);
     launch(b, multiply, dim3(CEIL_DIV(op->widest, PANEL_ROWS), tiles), 2 * SEGMENTS * WARP, m);

@@ -67,7 +67,8 @@ static void forget(gpu *g, recording *r) {
 
 static bool link_nodes(gpu *g, cudaGraph_t graph, const cudaGraphNode_t pair[2]) {
     cudaGraphEdgeData edge = {};
-    if (g->overlaps) edge.from_port = cudaGraphKernelNodePortProgrammatic, edge.type = cudaGraphDependencyTypeProgrammatic;
+    if (g->overlaps)
+        edge.from_port = cudaGraphKernelNodePortProgrammatic, edge.type = cudaGraphDependencyTypeProgrammatic;
 #if CUDART_VERSION >= 13000
     return check(g, cudaGraphAddDependencies(graph, pair, pair + 1, &edge, 1));
 #else
@@ -84,7 +85,8 @@ static bool record(gpu *g, recording *r, const noted_launch *launches, size_t co
     for (size_t i = 0; ok && i < count; i++) {
         void *argument = q->arguments.data + launches[i].at;
         cudaKernelNodeParams node = node_of(launches[i], &argument);
-        ok = check(g, cudaGraphAddKernelNode(&nodes[i], r->graph, NULL, 0, &node)) && (!i || link_nodes(g, r->graph, nodes + i - 1));
+        ok = check(g, cudaGraphAddKernelNode(&nodes[i], r->graph, NULL, 0, &node)) &&
+             (!i || link_nodes(g, r->graph, nodes + i - 1));
     }
     return ok && check(g, cudaGraphInstantiate(&r->ready, r->graph, 0));
 }
@@ -95,7 +97,8 @@ static bool patch(gpu *g, recording *r, const noted_launch *launches, size_t cou
         if (!memcmp(argument, old, launches[i].size)) continue;
         memcpy(old, argument, launches[i].size);
         cudaKernelNodeParams node = node_of(launches[i], &argument);
-        if (!check(g, cudaGraphExecKernelNodeSetParams(r->ready, ((cudaGraphNode_t *)r->nodes.data)[i], &node))) return false;
+        if (!check(g, cudaGraphExecKernelNodeSetParams(r->ready, ((cudaGraphNode_t *)r->nodes.data)[i], &node)))
+            return false;
     }
     return true;
 }
@@ -105,7 +108,8 @@ static recording *seen_before(gpu *g) {
     queue *q = g->queue;
     recording *oldest = q->recordings;
     for (recording *r = q->recordings; r < q->recordings + MOST_GRAPHS; r++) {
-        if (r->key == q->key && r->launches.length == q->launches.length && !memcmp(r->launches.data, q->launches.data, q->launches.length)) {
+        if (r->key == q->key && r->launches.length == q->launches.length &&
+            !memcmp(r->launches.data, q->launches.data, q->launches.length)) {
             r->last_use = ++q->clock;
             return r;
         }
@@ -127,17 +131,20 @@ void queue_send(gpu *g) {
     recording *r = count >= FEWEST_FOR_GRAPH ? seen_before(g) : NULL;
     if (!r)
         for (size_t i = 0; i < count; i++) launch_now(g, launches[i], q->arguments.data + launches[i].at);
-    else if (r->ready ? patch(g, r, launches, count) : record(g, r, launches, count)) check(g, cudaGraphLaunch(r->ready, g->stream));
+    else if (r->ready ? patch(g, r, launches, count) : record(g, r, launches, count))
+        check(g, cudaGraphLaunch(r->ready, g->stream));
     bytes_truncate(&q->launches, 0), bytes_truncate(&q->arguments, 0);
     q->key = 0;
 }
 
-void queue_launch(gpu *g, const void *kernel, dim3 grid, int threads, int shared_bytes, const void *argument, size_t size) {
+void queue_launch(gpu *g, const void *kernel, dim3 grid, int threads, int shared_bytes, const void *argument,
+                  size_t size) {
     queue *q = g->queue;
     if (!grid.x || !grid.y || !grid.z) return;
     noted_launch l;
     memset((void *)&l, 0, sizeof l); /* its padding is compared too */
-    l.kernel = kernel, l.grid = grid, l.threads = threads, l.shared_bytes = shared_bytes, l.at = q->arguments.length, l.size = size;
+    l.kernel = kernel, l.grid = grid, l.threads = threads, l.shared_bytes = shared_bytes, l.at = q->arguments.length,
+    l.size = size;
     bytes_append(&q->launches, &l, sizeof l);
     bytes_append(&q->arguments, argument, size);
     q->key = mix64(q->key ^ (uintptr_t)kernel) + grid.x + ((uint64_t)grid.y << 32);
@@ -161,7 +168,9 @@ void queue_write(gpu *g, void *to, const void *data, size_t size) {
     }
 }
 
-bool queue_init(gpu *g) { return (g->queue = (queue *)calloc(1, sizeof(queue))) || check(g, cudaErrorMemoryAllocation); }
+bool queue_init(gpu *g) {
+    return (g->queue = (queue *)calloc(1, sizeof(queue))) || check(g, cudaErrorMemoryAllocation);
+}
 
 void queue_free(gpu *g) {
     if (!g->queue) return;

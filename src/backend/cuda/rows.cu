@@ -11,7 +11,8 @@ template <typename F> DEVICE float integer_weight(const matrix &m, int row, unsi
 
 /* Integer types have their padding too. */
 static __device__ float weight_at(const matrix &m, int row, int col) {
-#define WEIGHT_CASE(TYPE, ...) case WEIGHT_##TYPE: return integer_weight<format<WEIGHT_##TYPE>>(m, row, col);
+#define WEIGHT_CASE(TYPE, ...)                                                                                         \
+    case WEIGHT_##TYPE: return integer_weight<format<WEIGHT_##TYPE>>(m, row, col);
     switch (m.type) {
         EACH_INTEGER_TYPE(WEIGHT_CASE)
     default: return col < m.cols ? float_weight(m, row, col) : 0;
@@ -24,12 +25,14 @@ static __global__ void embed(ARGUMENT op_embed op) {
     int col = 2 * (blockIdx.x * THREADS + threadIdx.x);
     if (col >= groups_in(cols) * GROUP_COLS) return;
     float x[2];
-    EACH (i, 2) x[i] = weight_at(op.table, token, col + i) + (op.remainder.data ? weight_at(op.remainder, token, col + i) : 0);
+    EACH (i, 2)
+        x[i] = weight_at(op.table, token, col + i) + (op.remainder.data ? weight_at(op.remainder, token, col + i) : 0);
     if (op.channel_scales) {
         float2 turned = hadamard({x[0], x[1]});
         x[0] = turned.x * floats_in(op.channel_scales)[col], x[1] = turned.y * floats_in(op.channel_scales)[col + 1];
     }
-    EACH (i, 2) if (col + i < cols) row_in(op.out, row, cols)[col + i] = x[i];
+    EACH (i, 2)
+        if (col + i < cols) row_in(op.out, row, cols)[col + i] = x[i];
 }
 
 void cuda_embed(backend *b, const op_embed *op) {
@@ -79,7 +82,8 @@ static __global__ void __launch_bounds__(THREADS) prepare(ARGUMENT op_prepare op
         int col = group * GROUP_COLS + 2 * lane_number();
         float2 x = pair_at(in, col, cols);
         if (op.norm) {
-            float2 w = pair_at(floats_in(op.norm), col, cols), bias = op.norm_bias ? pair_at(floats_in(op.norm_bias), col, cols) : float2{};
+            float2 w = pair_at(floats_in(op.norm), col, cols),
+                   bias = op.norm_bias ? pair_at(floats_in(op.norm_bias), col, cols) : float2{};
             x = {x.x * factor * w.x + bias.x, x.y * factor * w.y + bias.y};
             if (col < cols) row_in(op.out.floats, row, cols)[col] = x.x;
             if (col + 1 < cols) row_in(op.out.floats, row, cols)[col + 1] = x.y;
@@ -90,7 +94,8 @@ static __global__ void __launch_bounds__(THREADS) prepare(ARGUMENT op_prepare op
 
 void cuda_prepare(backend *b, const op_prepare *op) {
     int each = op->out.n_rows > 64 ? 4 * WARPS : WARPS;
-    if (op->norm || op->out.rounded) launch(b, prepare, dim3(CEIL_DIV(groups_in(op->out.cols), each), op->out.n_rows), THREADS, *op);
+    if (op->norm || op->out.rounded)
+        launch(b, prepare, dim3(CEIL_DIV(groups_in(op->out.cols), each), op->out.n_rows), THREADS, *op);
 }
 
 static __global__ void sum_squares(ARGUMENT op_sum_squares op) {
@@ -105,11 +110,14 @@ static __global__ void sum_squares(ARGUMENT op_sum_squares op) {
     floats_in(op.sums)[col] = sum;
 }
 
-void cuda_sum_squares(backend *b, const op_sum_squares *op) { launch(b, sum_squares, op->in.cols / THREADS + 1, THREADS, *op); }
+void cuda_sum_squares(backend *b, const op_sum_squares *op) {
+    launch(b, sum_squares, op->in.cols / THREADS + 1, THREADS, *op);
+}
 
 template <typename T> static __global__ void copy(ARGUMENT op_copy op) {
     begin_kernel();
-    for (size_t i = (size_t)blockIdx.x * THREADS + threadIdx.x; i < op.size / sizeof(T); i += (size_t)gridDim.x * THREADS)
+    for (size_t i = (size_t)blockIdx.x * THREADS + threadIdx.x; i < op.size / sizeof(T);
+         i += (size_t)gridDim.x * THREADS)
         ((T *)op.to)[i] = ((const T *)op.from)[i];
 }
 
@@ -123,8 +131,11 @@ static __global__ void move_rows(ARGUMENT op_move_rows op) {
     begin_kernel();
     int row = blockIdx.y, col = blockIdx.x * THREADS + threadIdx.x;
     if (col >= op.cols) return;
-    float x = row_in(op.from, op.rows ? ((const int32_t *)op.rows)[row] : row, op.from_stride)[col], *to = row_in(op.to, row, op.to_stride) + col;
+    float x = row_in(op.from, op.rows ? ((const int32_t *)op.rows)[row] : row, op.from_stride)[col],
+          *to = row_in(op.to, row, op.to_stride) + col;
     *to = op.add ? *to + x : x;
 }
 
-void cuda_move_rows(backend *b, const op_move_rows *op) { launch(b, move_rows, dim3(CEIL_DIV(op->cols, THREADS), op->n_rows), THREADS, *op); }
+void cuda_move_rows(backend *b, const op_move_rows *op) {
+    launch(b, move_rows, dim3(CEIL_DIV(op->cols, THREADS), op->n_rows), THREADS, *op);
+}

@@ -92,7 +92,8 @@ static __global__ void refine(ARGUMENT refinement r) {
         const uint8_t *record = (const uint8_t *)in.rounded + record_of(row, in.cols) + group * RECORD_BYTES;
         uint32_t packed = ((const uint32_t *)block)[word * PANEL_ROWS + token % PANEL_ROWS];
         int2 codes = *(const int2 *)(record + code_place(row, 8 * word));
-        int dot = __dp4a((int)((packed << 4 & 0xF0F0F0F0) ^ 0x80808080), codes.x, __dp4a((int)((packed & 0xF0F0F0F0) ^ 0x80808080), codes.y, 0));
+        int dot = __dp4a((int)((packed << 4 & 0xF0F0F0F0) ^ 0x80808080), codes.x,
+                         __dp4a((int)((packed & 0xF0F0F0F0) ^ 0x80808080), codes.y, 0));
         float scale = __half2float(((const __half *)(block + 32 * PANEL_ROWS))[token % PANEL_ROWS]) / 16;
         sum = fmaf((float)dot, scale * ((const float *)(record + SCALES_AT))[row % TILE_TOKENS], sum);
     }
@@ -118,7 +119,8 @@ struct gathering {
 
 static __global__ void gather(ARGUMENT gathering g) {
     begin_kernel();
-    int from = ((const int32_t *)g.op.rows)[blockIdx.x], to = g.op.first + blockIdx.x, size = g.block_bytes * g.n_blocks;
+    int from = ((const int32_t *)g.op.rows)[blockIdx.x], to = g.op.first + blockIdx.x,
+        size = g.block_bytes * g.n_blocks;
     for (int i = threadIdx.x; i < size; i += blockDim.x) {
         int unit = g.unit_of[i % g.block_bytes];
         auto place = [&](const matrix &m, int row) {
@@ -132,8 +134,11 @@ static __global__ void gather(ARGUMENT gathering g) {
 
 void cuda_gather(backend *b, const op_gather *op) {
     const weight_format *format = &weight_formats[op->to.type];
-    gathering g = {*op, format->block_bytes, (int)weight_row_bytes(op->to.type, op->to.cols) / format->block_bytes,
-                   is_float(op->to.type) ? 1 : PANEL_ROWS, {(uint8_t)format->block_bytes}};
+    gathering g = {*op,
+                   format->block_bytes,
+                   (int)weight_row_bytes(op->to.type, op->to.cols) / format->block_bytes,
+                   is_float(op->to.type) ? 1 : PANEL_ROWS,
+                   {(uint8_t)format->block_bytes}};
     int at = 0;
     for (const uint8_t *field = format->fields; *field; field++)
         for (int end = at + *field; at < end; at += g.unit_of[at]) g.unit_of[at] = MIN(*field, 4);

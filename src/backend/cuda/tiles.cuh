@@ -50,14 +50,16 @@ template <int TILES> struct input_places {
     }
     DEVICE float load_sum(int group, int j, int token, int col, int span) const {
         unsigned scale = TILES == 1 && token ? second_scale : scales[j] + 4 * token;
-        const float *sums = (const float *)at(group, scale - scale % 32 - SCALES_AT + SUMS_AT + scale % 32 * 4) + col / 16;
+        const float *sums =
+            (const float *)at(group, scale - scale % 32 - SCALES_AT + SUMS_AT + scale % 32 * 4) + col / 16;
         return span == 16 ? sums[0] : sums[0] + sums[1];
     }
 };
 
-#define MMA_INT8(a_type, d, a, b0, b1) \
-    asm("mma.sync.aligned.m16n8k32.row.col.s32." a_type ".s8.s32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};" \
-        : "+r"(d[0]), "+r"(d[1]), "+r"(d[2]), "+r"(d[3]) \
+#define MMA_INT8(a_type, d, a, b0, b1)                                                                                 \
+    asm("mma.sync.aligned.m16n8k32.row.col.s32." a_type                                                                \
+        ".s8.s32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"                                                \
+        : "+r"(d[0]), "+r"(d[1]), "+r"(d[2]), "+r"(d[3])                                                               \
         : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1))
 
 /* ---- q4 ---- */
@@ -90,8 +92,10 @@ template <int TILES> struct q4_group {
                 MMA_INT8("s8", dots, a[0], codes[j].x, codes[j].y);
                 MMA_INT8("s8", dots, a[1], codes[j].z, codes[j].w);
                 EACH (i, 4) {
-                    float input = i % 2 ? input_scales[j].y : input_scales[j].x, &sum = sums[j][2 * pair + i / 2][i % 2];
-                    sum = fmaf(fmaf(__int_as_float(dots[i]), input, -MAGIC * input), (i / 2 ? scale.y : scale.x) / 16, sum);
+                    float input = i % 2 ? input_scales[j].y : input_scales[j].x,
+                          &sum = sums[j][2 * pair + i / 2][i % 2];
+                    sum = fmaf(fmaf(__int_as_float(dots[i]), input, -MAGIC * input), (i / 2 ? scale.y : scale.x) / 16,
+                               sum);
                 }
             }
         }
@@ -106,10 +110,13 @@ template <int TILES> DEVICE void close_segment(lane_sums (&totals)[TILES], lane_
 }
 
 /* Keeps a few groups on their way from memory. */
-template <int TILES> DEVICE void q4_segment(lane_sums (&sums)[TILES], const uint8_t *panel, const input_places<TILES> &x, int begin, int end) {
+template <int TILES>
+DEVICE void q4_segment(lane_sums (&sums)[TILES], const uint8_t *panel, const input_places<TILES> &x, int begin,
+                       int end) {
     constexpr int AHEAD = TILES == 1 ? 4 : 2;
     q4_group<TILES> ring[AHEAD];
-    EACH (i, AHEAD) if (begin + i < end) ring[i].load(panel, x, begin + i);
+    EACH (i, AHEAD)
+        if (begin + i < end) ring[i].load(panel, x, begin + i);
     for (int group = begin; group < end; group += AHEAD) {
         EACH (i, AHEAD) {
             if (group + i < end) ring[i].add_to(sums);
@@ -121,7 +128,8 @@ template <int TILES> DEVICE void q4_segment(lane_sums (&sums)[TILES], const uint
 /* ---- Any integer type ---- */
 
 template <typename F, int TILES>
-DEVICE void integer_segment(lane_sums (&sums)[TILES], const matrix &m, int panel, const input_places<TILES> &x, int begin, int end) {
+DEVICE void integer_segment(lane_sums (&sums)[TILES], const matrix &m, int panel, const input_places<TILES> &x,
+                            int begin, int end) {
     int g = lane_number() / 4, t = lane_number() % 4;
     const uint8_t *start = block_at<F>(m, panel, begin * GROUP_COLS);
     prefetch(start, (int)(block_at<F>(m, panel, end * GROUP_COLS + F::COLS - 1) - start));
@@ -160,12 +168,13 @@ DEVICE float head_of(float x) { return __uint_as_float(__float_as_uint(x) & 0xFF
 DEVICE void mma_floats(float (&low)[2], float (&high)[2], const float (&a)[4], float b0, float b1) {
     asm("mma.sync.aligned.m16n8k8.row.col.f32.tf32.tf32.f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
         : "+f"(low[0]), "+f"(low[1]), "+f"(high[0]), "+f"(high[1])
-        : "r"(__float_as_uint(a[0])), "r"(__float_as_uint(a[1])), "r"(__float_as_uint(a[2])), "r"(__float_as_uint(a[3])),
-          "r"(__float_as_uint(b0)), "r"(__float_as_uint(b1)));
+        : "r"(__float_as_uint(a[0])), "r"(__float_as_uint(a[1])), "r"(__float_as_uint(a[2])),
+          "r"(__float_as_uint(a[3])), "r"(__float_as_uint(b0)), "r"(__float_as_uint(b1)));
 }
 
 /* The usual case has loads of its own: BF16 in whole groups. Such weights have no tail. */
-template <bool USUAL> DEVICE void float_segment(lane_sums &sums, const matrix &m, int panel, const float *x, int begin, int end) {
+template <bool USUAL>
+DEVICE void float_segment(lane_sums &sums, const matrix &m, int panel, const float *x, int begin, int end) {
     constexpr int STEPS = USUAL ? 4 : 1;
     int g = lane_number() / 4, t = lane_number() % 4;
     for (int first = begin * GROUP_COLS + 4 * t; first < end * GROUP_COLS; first += 16 * STEPS) {
@@ -177,7 +186,8 @@ template <bool USUAL> DEVICE void float_segment(lane_sums &sums, const matrix &m
             EACH (r, 4) {
                 int row = min(panel * PANEL_ROWS + 4 * g + r, m.rows - 1);
                 if (USUAL) packed[step][r] = *(const uint2 *)((const uint16_t *)m.data + (size_t)row * m.cols + col);
-                else EACH (i, 4) w[r][i] = col + i < m.cols ? float_weight(m, row, col + i) : 0;
+                else
+                    EACH (i, 4) w[r][i] = col + i < m.cols ? float_weight(m, row, col + i) : 0;
             }
             auto value = [&](int i) { return col + i < m.cols ? x[col + i] : 0; };
             in[step] = USUAL ? *(const float4 *)(x + col) : float4{value(0), value(1), value(2), value(3)};
@@ -190,7 +200,8 @@ template <bool USUAL> DEVICE void float_segment(lane_sums &sums, const matrix &m
                 EACH (i, 4) {
                     int r = 2 * pair + i % 2;
                     uint32_t two = USUAL ? (k % 2 ? packed[k / 2][r].y : packed[k / 2][r].x) : 0;
-                    float weight = USUAL ? __uint_as_float(i / 2 ? two & 0xFFFF0000 : two << 16) : w[r][k % 2 * 2 + i / 2];
+                    float weight =
+                        USUAL ? __uint_as_float(i / 2 ? two & 0xFFFF0000 : two << 16) : w[r][k % 2 * 2 + i / 2];
                     heads[i] = head_of(weight), tails[i] = weight - heads[i];
                 }
                 if (!USUAL) mma_floats(part[2 * pair], part[2 * pair + 1], tails, head_of(b[0]), head_of(b[1]));
@@ -205,12 +216,14 @@ template <bool USUAL> DEVICE void float_segment(lane_sums &sums, const matrix &m
 /* ---- A block's share of a product ---- */
 
 template <int TILES, int TYPES>
-DEVICE void add_segment(lane_sums (&sums)[TILES], const matrix &m, int panel, const activations &in, const token_span &tokens, int segment) {
+DEVICE void add_segment(lane_sums (&sums)[TILES], const matrix &m, int panel, const activations &in,
+                        const token_span &tokens, int segment) {
     int begin = segment_start(groups_in(m.cols), segment), end = segment_start(groups_in(m.cols), segment + 1);
     if constexpr (TILES == 1 && TYPES & FLOAT_TYPES) {
         if (is_float(m.type)) {
             const float *x = row_in(in.floats, tokens.input(lane_number() / 4), in.cols);
-            if (m.type == WEIGHT_BF16 && m.cols % GROUP_COLS == 0) float_segment<true>(sums[0], m, panel, x, begin, end);
+            if (m.type == WEIGHT_BF16 && m.cols % GROUP_COLS == 0)
+                float_segment<true>(sums[0], m, panel, x, begin, end);
             else float_segment<false>(sums[0], m, panel, x, begin, end);
             return;
         }
@@ -218,9 +231,10 @@ DEVICE void add_segment(lane_sums (&sums)[TILES], const matrix &m, int panel, co
     input_places<TILES> x(in, tokens);
     if constexpr (TYPES & Q4_TYPE)
         if (m.type == WEIGHT_Q4) return q4_segment(sums, block_at<format<WEIGHT_Q4>>(m, panel, 0), x, begin, end);
-#define SEGMENT_CASE(TYPE, ...) \
-    case WEIGHT_##TYPE: \
-        if constexpr (WEIGHT_##TYPE != WEIGHT_Q4) integer_segment<format<WEIGHT_##TYPE>>(sums, m, panel, x, begin, end); \
+#define SEGMENT_CASE(TYPE, ...)                                                                                        \
+    case WEIGHT_##TYPE:                                                                                                \
+        if constexpr (WEIGHT_##TYPE != WEIGHT_Q4)                                                                      \
+            integer_segment<format<WEIGHT_##TYPE>>(sums, m, panel, x, begin, end);                                     \
         break;
     if constexpr (TYPES & OTHER_TYPES) switch (m.type) {
             EACH_INTEGER_TYPE(SEGMENT_CASE)
@@ -257,9 +271,12 @@ template <int SPLIT, int PANELS> struct tile_block {
         for (int i = warp_number(); i < n_tokens * PANELS; i += SPLIT * PANELS) {
             int token = i / PANELS, slot = i % PANELS, row = panel_of(t, slot) * PANEL_ROWS + lane_number();
             if (row >= t.weights->rows || (t.up && slot % 2)) continue;
-            float x = total(*t.weights, slot, token, row), *out = t.out + (size_t)t.tokens.output(first_token + token) * t.out_stride + row;
+            float x = total(*t.weights, slot, token, row),
+                  *out = t.out + (size_t)t.tokens.output(first_token + token) * t.out_stride + row;
             if constexpr (PANELS > 1)
-                if (t.up) x = t.up->rows ? silu(x) * total(*t.up, slot + 1, token, row) : x * ((1 + erff(x * (float)M_SQRT1_2)) / 2);
+                if (t.up)
+                    x = t.up->rows ? silu(x) * total(*t.up, slot + 1, token, row)
+                                   : x * ((1 + erff(x * (float)M_SQRT1_2)) / 2);
             *out = t.add ? *out + x : x;
         }
     }
@@ -277,8 +294,8 @@ template <int SPLIT, int PANELS> struct tile_block {
             if (first) __syncthreads();
             EACH (i, 2 * MIN(TILES, ROUND_TILES)) {
                 const lane_sums &s = SPLIT > 1 ? sums[first + i / 2] : totals[first + i / 2];
-                *(float4 *)&parts[slot()][segment][i / 2 * TILE_TOKENS + lane_number() % 4 * 2 + i % 2][lane_number() / 4 * 4] = {
-                    s[0][i % 2], s[1][i % 2], s[2][i % 2], s[3][i % 2]};
+                *(float4 *)&parts[slot()][segment][i / 2 * TILE_TOKENS + lane_number() % 4 * 2 + i % 2]
+                                 [lane_number() / 4 * 4] = {s[0][i % 2], s[1][i % 2], s[2][i % 2], s[3][i % 2]};
             }
             __syncthreads();
             store(t, first * TILE_TOKENS, min(t.tokens.count - first * TILE_TOKENS, ROUND_TILES * TILE_TOKENS));

@@ -38,7 +38,9 @@ DEVICE uint32_t look_up(uint4 table, uint32_t indices) {
                        0x3210 | (picks & 0x8888) >> 1);
 }
 
-DEVICE uint32_t iq4_look_up(uint32_t indices) { return look_up({0x3F2D1801, 0x766A5D4F, 0xA6998D81, 0xF1D9C5B5}, indices); }
+DEVICE uint32_t iq4_look_up(uint32_t indices) {
+    return look_up({0x3F2D1801, 0x766A5D4F, 0xA6998D81, 0xF1D9C5B5}, indices);
+}
 DEVICE uint32_t five_bits(block_row b, int at, unsigned i) {
     return b.dealt(at + 4, 4, 16, i) | ((b.word(at) >> i & 15) * 0x00204081 & 0x01010101) << 4;
 }
@@ -80,11 +82,11 @@ DEVICE int sub_scale(uint32_t low, uint32_t high) { return (int)((low & 15) | (h
 /* clang-format on */
 
 template <weight_type> struct format;
-#define DEFINE_FORMAT(TYPE, cols, bytes, span, codes_at, scaling_at) \
-    template <> struct format<WEIGHT_##TYPE> { \
-        static constexpr unsigned COLS = cols, BYTES = bytes * PANEL_ROWS, SPAN = span; \
-        static DEVICE uint32_t codes(block_row b, unsigned i) { return codes_at; } \
-        static DEVICE scaling scales(block_row b, unsigned i) { return scaling_at; } \
+#define DEFINE_FORMAT(TYPE, cols, bytes, span, codes_at, scaling_at)                                                   \
+    template <> struct format<WEIGHT_##TYPE> {                                                                         \
+        static constexpr unsigned COLS = cols, BYTES = bytes * PANEL_ROWS, SPAN = span;                                \
+        static DEVICE uint32_t codes(block_row b, unsigned i) { return codes_at; }                                     \
+        static DEVICE scaling scales(block_row b, unsigned i) { return scaling_at; }                                   \
     };
 EACH_INTEGER_TYPE(DEFINE_FORMAT)
 
@@ -92,7 +94,8 @@ __host__ DEVICE bool is_float(weight_type type) { return type <= WEIGHT_F8; }
 __host__ DEVICE int groups_in(int cols) { return CEIL_DIV(cols, GROUP_COLS); }
 
 template <typename F> DEVICE const uint8_t *block_at(const matrix &m, int panel, unsigned col) {
-    return (const uint8_t *)m.data + ((size_t)panel * (groups_in(m.cols) * GROUP_COLS / F::COLS) + col / F::COLS) * F::BYTES;
+    return (const uint8_t *)m.data +
+           ((size_t)panel * (groups_in(m.cols) * GROUP_COLS / F::COLS) + col / F::COLS) * F::BYTES;
 }
 
 DEVICE float float_weight(const matrix &m, int row, int col) {
@@ -111,14 +114,17 @@ enum { TILE_TOKENS = 8, SCALES_AT = 512, SUMS_AT = 576, RECORD_BYTES = 768 };
 
 DEVICE unsigned record_of(int token, int cols) { return token / TILE_TOKENS * groups_in(cols) * RECORD_BYTES; }
 /* A thread of a tensor-core product takes columns 8t..8t + 8 of both halves of a group, which so lie together. */
-DEVICE unsigned code_place(int token, int col) { return token % TILE_TOKENS * GROUP_COLS + col % 32 / 8 * 16 + col / 32 * 8 + col % 8; }
+DEVICE unsigned code_place(int token, int col) {
+    return token % TILE_TOKENS * GROUP_COLS + col % 32 / 8 * 16 + col / 32 * 8 + col % 8;
+}
 
 /* A lane has values 2 * lane and the next of a group. */
 DEVICE float2 hadamard(float2 x) {
     x = {x.x + x.y, x.x - x.y};
     UNROLL for (int distance = 1; distance < WARP; distance *= 2) {
         float sign = lane_number() & distance ? -1 : 1;
-        x = {fmaf(x.x, sign, __shfl_xor_sync(ALL_LANES, x.x, distance)), fmaf(x.y, sign, __shfl_xor_sync(ALL_LANES, x.y, distance))};
+        x = {fmaf(x.x, sign, __shfl_xor_sync(ALL_LANES, x.x, distance)),
+             fmaf(x.y, sign, __shfl_xor_sync(ALL_LANES, x.y, distance))};
     }
     return {x.x * 0.125f, x.y * 0.125f};
 }

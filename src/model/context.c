@@ -1,0 +1,93 @@
+/* Dividing memory between weights, contexts and fixed-size state. */
+#include "base/progress.h"
+#include "model/loader.h"
+
+#include <string.h>
+
+enum { FEWEST_STATES = 3 /* a conversation, its snapshot and a copy under way */, MOST_STATES = 34 };
+enum { PROVISIONAL_CONTEXT = 512 };
+static const uint64_t WORKING_BYTES = 100e6; /* for a pass's activations, the tokenizer and the program */
+
+typedef struct {
+    model *const *models;
+    int count;
+    uint64_t available, fixed; /* the second is what they need of it with no context and no state */
+    int context, n_states;
+} division;
+
+/* Beyond the context's own: room for guesses at its end, and for one page that is copied. */
+static int pages_for(int context) { return CEIL_DIV(context + MAX_GUESSES, PAGE_TOKENS) + 1; }
+
+static uint64_t needed(const division *d, int context, int n_states) {
+    uint64_t sum = d->fixed;
+    for (model *const *m = d->models; m < d->models + d->count; m++)
+        sum += (uint64_t)pages_for(MIN(context, (*m)->shape.max_context)) * (*m)->pools.pages.page_bytes +
+               (uint64_t)n_states * (*m)->pools.states.page_bytes;
+    return sum;
+}
+
+static bool divide(division *d, const model_options *options, weft_error *err) {
+    const model *m = d->models[0];
+    d->n_states = options->sequences ? options->sequences : FEWEST_STATES;
+    d->context = options->context ? MIN(options->context, m->shape.max_context) : m->shape.max_context;
+    if (options->layer_by_layer) return true;
+    if (options->context < 0 || options->context > m->shape.max_context)
+        return FAIL(err, WEFT_ERR_CONTEXT, "a context of %d tokens is outside this model's range of 1 to %d",
+                    options->context, m->shape.max_context);
+    int fits = 0;
+    for (int step = MAX_CONTEXT; step; step /= 2)
+        if (fits + step <= d->context && needed(d, fits + step, d->n_states) <= d->available) fits += step;
+    if (!fits)
+        return FAIL(err, WEFT_ERR_MEMORY, "it needs %s of memory and %s is available; close other programs, or use %s",
+                    human_bytes(needed(d, 1, d->n_states)).text, human_bytes(d->available).text,
+                    d->count > 1                  ? "--draft lookup"
+                    : strcmp(m->quant, "q4") != 0 ? "a smaller model or q4"
+                                                  : "a smaller model");
+    if (options->context > fits)
+        return FAIL(err, WEFT_ERR_MEMORY,
+                    "the %s of available memory holds a context of %d tokens, not %d; ask for less",
+                    human_bytes(d->available).text, fits, options->context);
+    d->context = options->provisional ? MIN(fits, PROVISIONAL_CONTEXT) : fits;
+    while (!options->sequences && !options->provisional && d->n_states < MOST_STATES &&
+           needed(d, fits, d->n_states + 1) <= d->available)
+        d->n_states++;
+    return true;
+}
+
+bool load_check_memory(loader *l, const model_options *options) {
+    return divide(&(division){&l->model, 1, l->model->memory_before, .fixed = l->model->weight_bytes + WORKING_BYTES},
+                  options, l->err);
+}
+
+static void close_pool(backend *device, page_pool *pool) {
+    uint64_t page_bytes = pool->page_bytes;
+    device->release(device, pool->memory);
+    page_pool_free(pool);
+    pool->page_bytes = page_bytes;
+}
+
+static bool open_pools(model *m, int context, int n_states, weft_error *err) {
+    backend *device = m->backend;
+    sequence_pools *p = &m->pools;
+    m->context = MIN(context, m->shape.max_context);
+    m->scratch.batch.pages =
+        device->allocate(device, sizeof(int32_t) * MAX_PASS_ROWS * (uint64_t)pages_for(m->context));
+    return (m->scratch.batch.pages || FAIL_MEMORY(err)) &&
+           page_pool_init(&p->pages, device, p->pages.page_bytes, pages_for(m->context), err) &&
+           (!p->states.page_bytes || page_pool_init(&p->states, device, p->states.page_bytes, n_states, err));
+}
+
+bool model_open_context(model *const *models, int count, const model_options *options, weft_error *err) {
+    backend *device = models[0]->backend;
+    division d = {models, count, models[0]->memory_before, .fixed = WORKING_BYTES};
+    for (int i = 0; i < count; i++) {
+        d.fixed += models[i]->weight_bytes;
+        close_pool(device, &models[i]->pools.pages), close_pool(device, &models[i]->pools.states);
+        device->release(device, models[i]->scratch.batch.pages);
+        models[i]->scratch.batch.pages = NULL;
+    }
+    if (!device->lazy_memory) d.fixed = d.available - MIN(d.available, device->available_memory(device));
+    bool ok = divide(&d, options, err);
+    for (int i = 0; ok && i < count; i++) ok = open_pools(models[i], d.context, d.n_states, err);
+    return ok;
+}
