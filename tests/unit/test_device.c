@@ -39,7 +39,8 @@ static double distance(const float *a, const float *b, size_t count) {
 enum { ROWS = 150, MOST_COLS = 2304, TOKENS = 139, CHOSEN = 40 };
 
 typedef struct {
-    float product[TOKENS * ROWS], gated[TOKENS * ROWS], looked_up[CHOSEN * MOST_COLS], gathered[TOKENS * CHOSEN];
+    float product[TOKENS * ROWS], gated[TOKENS * ROWS], looked_up[CHOSEN * MOST_COLS], gathered[TOKENS * CHOSEN],
+        refined[TOKENS * ROWS];
 } results;
 
 static float inputs[TOKENS * MOST_COLS];
@@ -61,6 +62,11 @@ static void use_matrix(backend *b, matrix m, results *out) {
         b->multiply(b, &(op_multiply){some, 1, false, {m}, {y}});
         download(b, fewer, y, sizeof(float) * ROWS * (size_t)some.n_rows);
         assert_memory_equal(fewer, out->product, sizeof(float) * ROWS * (size_t)some.n_rows);
+    }
+    if (m.type == WEIGHT_Q4) {
+        b->write(b, y, inputs, sizeof out->refined);
+        b->refine(b, &(op_refine){in, m, y});
+        download(b, out->refined, y, sizeof out->refined);
     }
     matrix biased = m;
     biased.bias = x;
@@ -92,6 +98,8 @@ static void every_weight_type_agrees(void **state) {
             const char *name = weight_formats[type].name;
             assert_near(sides[TESTED].product, sides[PLAIN].product, COUNT_OF(sides->product), 2e-5, name);
             assert_near(sides[TESTED].gated, sides[PLAIN].gated, COUNT_OF(sides->gated), 4e-5, name);
+            if (type == WEIGHT_Q4)
+                assert_near(sides[TESTED].refined, sides[PLAIN].refined, COUNT_OF(sides->refined), 2e-5, "refined");
             if (type != WEIGHT_F8)
                 assert_near(sides[TESTED].looked_up, sides[PLAIN].looked_up, CHOSEN * (size_t)cols, 0, name);
         }
@@ -103,7 +111,7 @@ static void every_weight_type_agrees(void **state) {
 static void the_largest_values_agree(void **state) {
     (void)state;
     enum { KINDS = 5, MOST = 50001 };
-    static const int cases[][2] = {{7, 7}, {150, 64}, {20000, 1}, {20000, 512}, {MOST, 16}, {MOST, MAX_TOP}};
+    static const int cases[][2] = {{7, 7}, {150, 64}, {20000, 1}, {20000, 512}, {MOST, 200}, {MOST, MAX_TOP}};
     static float values[KINDS * MOST];
     static int32_t found[2][2 * KINDS * MAX_TOP];
     backend *devices[] = {open_side(TESTED), open_side(PLAIN)};
@@ -111,7 +119,7 @@ static void the_largest_values_agree(void **state) {
         int cols = cases[c][0], count = cases[c][1];
         for (int i = 0; i < cols; i++) {
             float x = random_float(&seed),
-                  kinds[] = {x, floorf(4 * x), -INFINITY, (float)i, x + 2.0f * (i % 4096 < 40)};
+                  kinds[] = {x, floorf(4 * x), -INFINITY, (float)i, x + 2.0f * (i % 1024 < 200)};
             for (int kind = 0; kind < KINDS; kind++) values[kind * cols + i] = kinds[kind];
         }
         size_t size = sizeof(int32_t) * KINDS * (size_t)count;
@@ -179,7 +187,7 @@ static void models_and_drafters_agree(void **state) {
         for (int rounded = 0; rounded < 2; rounded++) {
             const char *config = c < COUNT_OF(configs) ? configs[c] : real_heads;
             for (int side = 0; side < 2; side++)
-                run_model(side, config, rounded ? "q4" : "none", c % 2 == 0, &sides[side]);
+                run_model(side, config, rounded ? "q8" : "none", c % 2 == 0, &sides[side]);
             const float *logits[] = {*sides[0].logits, *sides[1].logits},
                         *guesses[] = {**sides[0].guesses, **sides[1].guesses};
             assert_near(logits[0], logits[1], sizeof sides->logits / sizeof(float), rounded ? 0.05 : 5e-4, config);

@@ -13,12 +13,12 @@ enum {
     THREADS = 256,
     COLUMNS = THREADS / LANES
 };
-enum { CHUNK = 8, MASK_WORDS = CEIL_DIV(MAX_GUESSES, 32) };
+enum { CHUNK = 8, NEAR_GUESSES = 64 /* whose k the walk has at hand */, MASK_WORDS = CEIL_DIV(MAX_GUESSES, 32) };
 
 /* One row's inputs to one head, padded with zeros. The walk puts its output in place of v. */
 struct node {
     float q[DIM], k[DIM], v[DIM];
-    float decay, beta, unused[2];
+    float decay, beta, overlap /* of k and q */, unused;
 };
 
 struct delta_pass {
@@ -58,11 +58,14 @@ struct head_view {
 DEVICE int earlier_guesses(const batch_tree &tree) { return tree.n_guesses - (tree.n_rows - tree.n_sure); }
 
 /* Inputs are numbered: guesses from 0 up, and from -1 down the sure nodes and then the history. */
-DEVICE float raw_input(const op_delta &op, const head_view &h, const batch_tree &tree, int number, int raw) {
+DEVICE float4 raw_input(const op_delta &op, const head_view &h, const batch_tree &tree, int number, int raw,
+                        int channel) {
     int earlier = earlier_guesses(tree), place = tree.n_sure + (number < 0 ? number : number - earlier);
-    if (number >= 0 && number < earlier) return h.kept(tree.first_guess + number)[raw];
-    if (place >= 0) return row_in(op.channels, tree.first_row + place, h.n_channels())[h.channel(raw)];
-    return tree.n_committed == tree.n_sure ? 0 : h.history(tree.state, HISTORY + place)[raw];
+    const float *at = number >= 0 && number < earlier ? h.kept(tree.first_guess + number) + raw
+                      : place >= 0 ? row_in(op.channels, tree.first_row + place, h.n_channels()) + channel
+                                   : h.history(tree.state, HISTORY + place) + raw;
+    float4 x = *(const float4 *)at;
+    return number < 0 && place < 0 && tree.n_committed == tree.n_sure ? float4{} : x;
 }
 
 /* A warp for each of q, k and v. */
@@ -72,25 +75,29 @@ static __global__ void convolve(ARGUMENT delta_pass p) {
     head_view h = {d, (int)blockIdx.x};
     int row = blockIdx.y, part = warp_number(), i = 4 * lane_number(), raw = part * d.key_dim + i;
     bool inside = i < (part < 2 ? d.key_dim : d.value_dim);
+    __shared__ float4 q[WARP];
     let_next_start();
-    if (!row)
-        EACH (tap, CONV_TAPS)
-            prefetch(floats_in(d.conv) + tap * h.n_channels() + h.channel(part * d.key_dim),
-                     4 * (part < 2 ? d.key_dim : d.value_dim));
+    if (!inside) raw = 0;
+    int channel = h.channel(raw);
+    float4 weights[CONV_TAPS]; /* no kernel writes these */
+    EACH (tap, CONV_TAPS) weights[tap] = *(const float4 *)(floats_in(d.conv) + tap * h.n_channels() + channel);
     await_inputs();
     batch_row r = ((const batch_row *)op.batch.rows)[row];
     batch_tree tree = ((const batch_tree *)op.batch.trees)[r.tree];
     int numbers[CONV_TAPS] = {0, 0, 0, r.slot - tree.n_committed}, guess = numbers[HISTORY];
+    float step = row_in(op.step, row, d.n_value_heads)[h.head] + floats_in(d.step_bias)[h.head];
+    float rate = floats_in(d.decay)[h.head], beta = row_in(op.beta, row, d.n_value_heads)[h.head];
     if (row == tree.first_row && !part) prefetch(h.state(tree.state), 4 * d.key_dim * d.value_dim);
     UNROLL for (int tap = HISTORY; tap > 0; tap--) numbers[tap - 1] =
         numbers[tap] < 0 ? numbers[tap] - 1 : ((const int32_t *)op.batch.parents)[tree.first_guess + numbers[tap]];
-    float x[4] = {}, own[4], squares = 0;
+    float x[4] = {}, squares = 0;
+    float4 taps[CONV_TAPS];
+    EACH (tap, CONV_TAPS) taps[tap] = raw_input(op, h, tree, numbers[tap], raw, channel);
     if (inside)
-        EACH (tap, CONV_TAPS)
-            EACH (k, 4) {
-                own[k] = raw_input(op, h, tree, numbers[tap], raw + k);
-                x[k] = fmaf(floats_in(d.conv)[tap * h.n_channels() + h.channel(raw) + k], own[k], x[k]);
-            }
+        EACH (tap, CONV_TAPS) {
+            x[0] = fmaf(weights[tap].x, taps[tap].x, x[0]), x[1] = fmaf(weights[tap].y, taps[tap].y, x[1]);
+            x[2] = fmaf(weights[tap].z, taps[tap].z, x[2]), x[3] = fmaf(weights[tap].w, taps[tap].w, x[3]);
+        }
     EACH (k, 4) x[k] = silu(x[k]), squares = fmaf(x[k], x[k], squares);
     float factor = 1 / sqrtf((warp_sum(squares) + 1e-6f) * (part ? 1 : (float)d.key_dim));
     if (part < 2)
@@ -98,13 +105,15 @@ static __global__ void convolve(ARGUMENT delta_pass p) {
     node &n = p.nodes[row * d.n_value_heads + h.head];
     *(float4 *)((part == 0 ? n.q : part == 1 ? n.k : n.v) + i) = {x[0], x[1], x[2], x[3]};
     if (guess >= 0 && inside) {
-        *(float4 *)(h.kept(tree.first_guess + guess) + raw) = {own[0], own[1], own[2], own[3]};
+        *(float4 *)(h.kept(tree.first_guess + guess) + raw) = taps[HISTORY];
         if (part == 1) *(float4 *)(h.kept_k(tree.first_guess + guess) + i) = {x[0], x[1], x[2], x[3]};
     }
-    if (threadIdx.x) return;
-    float step = row_in(op.step, row, d.n_value_heads)[h.head] + floats_in(d.step_bias)[h.head];
-    n.decay = expf(floats_in(d.decay)[h.head] * (step > 20 ? step : log1pf(expf(step))));
-    n.beta = sigmoid(row_in(op.beta, row, d.n_value_heads)[h.head]);
+    if (!part) q[lane_number()] = {x[0], x[1], x[2], x[3]};
+    __syncthreads();
+    float4 other = q[lane_number()];
+    float overlap = warp_sum(x[0] * other.x + x[1] * other.y + x[2] * other.z + x[3] * other.w);
+    if (threadIdx.x != WARP) return;
+    n.decay = expf(rate * (step > 20 ? step : log1pf(expf(step)))), n.beta = sigmoid(beta), n.overlap = overlap;
     if (guess >= 0) h.kept_decay(tree.first_guess + guess) = n.decay;
 }
 
@@ -138,6 +147,7 @@ struct strip {
 
 struct walk_memory {
     node staged[2][CHUNK];
+    float near_k[NEAR_GUESSES][DIM];
     float u[MAX_GUESSES][COLUMNS], decays[MAX_GUESSES];
     uint32_t forebears[MAX_GUESSES][MASK_WORDS];
     int16_t parents[MAX_GUESSES];
@@ -146,15 +156,17 @@ struct walk_memory {
 static DEVICE void stage(node *to, const node *first, int stride, int count) {
     constexpr int PIECES = sizeof(node) / sizeof(float4);
     for (int i = threadIdx.x; i < min(count, CHUNK) * PIECES; i += THREADS)
-        asm volatile(
-            "cp.async.cg.shared.global [%0], [%1], 16;" ::"r"((unsigned)__cvta_generic_to_shared((float4 *)to + i)),
-            "l"((const float4 *)(first + i / PIECES * stride) + i % PIECES)
-            : "memory");
+        fetch_small<16>((float4 *)to + i, (const float4 *)(first + i / PIECES * stride) + i % PIECES);
+    end_fetches();
 }
 
 static DEVICE void load_guesses(walk_memory &s, const op_delta &op, const head_view &h, const batch_tree &tree,
                                 int col) {
     int own = threadIdx.x;
+    for (int guess = warp_number(); guess < min(tree.n_guesses, NEAR_GUESSES) && 4 * lane_number() < h.d.key_dim;
+         guess += THREADS / WARP)
+        fetch_small<16>(s.near_k[guess] + 4 * lane_number(), h.kept_k(tree.first_guess + guess) + 4 * lane_number());
+    end_fetches();
     if (own < tree.n_guesses) {
         s.parents[own] = (int16_t)((const int32_t *)op.batch.parents)[tree.first_guess + own];
         s.decays[own] = h.kept_decay(tree.first_guess + own);
@@ -168,8 +180,7 @@ static DEVICE void load_guesses(walk_memory &s, const op_delta &op, const head_v
 }
 
 static __global__ void __launch_bounds__(THREADS) walk(ARGUMENT delta_pass p) {
-    extern __shared__ __align__(16) uint8_t shared[];
-    walk_memory &s = *(walk_memory *)shared;
+    walk_memory &s = shared_block<walk_memory>();
     begin_kernel();
     const delta_layer &d = p.op.layer;
     head_view h = {d, (int)blockIdx.y};
@@ -186,7 +197,7 @@ static __global__ void __launch_bounds__(THREADS) walk(ARGUMENT delta_pass p) {
     if (tree.n_guesses) load_guesses(s, p.op, h, tree, col);
     for (int i = 0, last = -1; i < tree.n_rows; i++) {
         if (i % CHUNK == 0) {
-            asm volatile("cp.async.wait_all;" ::: "memory");
+            await_fetches<0>();
             __syncthreads();
             stage(s.staged[(i / CHUNK + 1) % 2], nodes + (i + CHUNK) * heads, heads, tree.n_rows - i - CHUNK);
         }
@@ -197,7 +208,8 @@ static __global__ void __launch_bounds__(THREADS) walk(ARGUMENT delta_pass p) {
             for (int word = 0; word * 32 < guess; word++) {
                 for (uint32_t left = s.forebears[guess][word]; left; left &= left - 1) {
                     int at = word * 32 + __ffs((int)left) - 1;
-                    k.load(h.kept_k(tree.first_guess + at), d.key_dim);
+                    if (at < NEAR_GUESSES) k.load(s.near_k[at], d.key_dim);
+                    else k.load(h.kept_k(tree.first_guess + at), d.key_dim);
                     state.advance(s.decays[at], k, s.u[at][local]);
                 }
             }
@@ -205,8 +217,8 @@ static __global__ void __launch_bounds__(THREADS) walk(ARGUMENT delta_pass p) {
         const node &n = s.staged[i / CHUNK % 2][i % CHUNK];
         k.load(n.k, DIM), q.load(n.q, DIM);
         float u = n.beta * (n.v[col] - n.decay * state.dot(k));
+        float out = fmaf(u, n.overlap, n.decay * state.dot(q));
         state.advance(n.decay, k, u);
-        float out = state.dot(q);
         if (writes) nodes[i * heads].v[col] = out;
         if (guess >= 0 && threadIdx.x % LANES == 0) s.u[guess][local] = u;
         if (guess >= 0 && writes) h.kept_u(tree.first_guess + guess)[col] = u;
@@ -237,18 +249,14 @@ static __global__ void finish(ARGUMENT delta_pass p) {
     batch_tree tree = ((const batch_tree *)op.batch.trees)[((const batch_row *)op.batch.rows)[row].tree];
     int raw = 4 * (threadIdx.x - WARP);
     if (row != tree.first_row || !tree.n_sure || raw >= h.raw_floats()) return;
-    float x[HISTORY][4];
-    EACH (i, HISTORY)
-        EACH (k, 4) x[i][k] = raw_input(op, h, tree, i - HISTORY, raw + k);
-    EACH (i, HISTORY) *(float4 *)(h.history(tree.state, i) + raw) = {x[i][0], x[i][1], x[i][2], x[i][3]};
+    float4 x[HISTORY];
+    EACH (i, HISTORY) x[i] = raw_input(op, h, tree, i - HISTORY, raw, h.channel(raw));
+    EACH (i, HISTORY) *(float4 *)(h.history(tree.state, i) + raw) = x[i];
 }
 
 void cuda_delta(backend *b, const op_delta *op) {
     gpu *g = (gpu *)b;
     int heads = op->layer.n_value_heads;
-    if (!g->walk_ready)
-        g->walk_ready =
-            check(g, cudaFuncSetAttribute(walk, cudaFuncAttributeMaxDynamicSharedMemorySize, sizeof(walk_memory)));
     delta_pass p = {*op, (node *)gpu_scratch(g, sizeof(node) * MAX_PASS_ROWS * heads)};
     launch(b, convolve, dim3(heads, op->batch.n_rows), 3 * WARP, p);
     launch(b, walk, dim3(CEIL_DIV(op->layer.value_dim, COLUMNS), heads, op->batch.n_trees), THREADS, p,

@@ -18,8 +18,7 @@ struct gpu {
     cudaError_t failure; /* the first; every read from then on reports it */
     cudaStream_t stream;
     int n_multiprocessors;
-    bool overlaps;   /* a kernel may start before the last one has ended */
-    bool walk_ready; /* that kernel has been granted its shared memory */
+    bool overlaps; /* a kernel may start before the last one has ended */
     struct queue *queue;
     bytes allocations;
     uint8_t *slab; /* what is left of the newest block that matrices share */
@@ -79,9 +78,22 @@ DEVICE void let_next_start() {
 #endif
 }
 
+/*TRACE*/ static __device__ unsigned long long *trace_log;
+extern "C" void (*trace_setters[32])(void *);
+extern "C" int n_setters;
+static struct tracer {
+    tracer() {
+        trace_setters[n_setters++] = [](void *p) { cudaMemcpyToSymbol(trace_log, &p, 8); };
+    }
+} the_tracer; /*END*/
 DEVICE void await_inputs() {
 #if __CUDA_ARCH__ >= 900
     asm volatile("griddepcontrol.wait;" ::: "memory");
+    /*TRACE*/ if (!(threadIdx.x | blockIdx.x | blockIdx.y | blockIdx.z) && trace_log) {
+        unsigned long long t;
+        asm volatile("mov.u64 %0, %globaltimer;" : "=l"(t));
+        trace_log[1 + atomicAdd(trace_log, 1)] = t << 32 | (gridDim.x * gridDim.y & 0xFFFF) << 16 | blockDim.x;
+    } /*END*/
 #endif
 }
 
@@ -95,6 +107,44 @@ DEVICE void prefetch(const void *at, int size) {
     for (int i = 64 * lane_number(); i < size; i += 64 * WARP)
         asm volatile("prefetch.global.L2 [%0];" ::"l"((const char *)at + i));
 #endif
+}
+
+/* Weights would otherwise push all else out of the cache: activations, state and the kernels' code. */
+DEVICE uint64_t read_once_policy() {
+    uint64_t policy;
+    asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
+    return policy;
+}
+
+DEVICE void prefetch_weights(const void *at, int size) {
+#if __CUDA_ARCH__ >= 900
+    if (!lane_number() && size > 0)
+        asm volatile("cp.async.bulk.prefetch.L2.global.L2::cache_hint [%0], %1, %2;" ::"l"(at), "r"(size),
+                     "l"(read_once_policy()));
+#else
+    prefetch(at, size);
+#endif
+}
+
+/* Copies to shared memory that run in the background, in batches. The first takes 16 bytes. */
+DEVICE unsigned shared_address(void *at) { return (unsigned)__cvta_generic_to_shared(at); }
+DEVICE void fetch_once(void *to, const void *from, uint64_t policy) {
+    asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2;" ::"r"(shared_address(to)), "l"(from),
+                 "l"(policy)
+                 : "memory");
+}
+template <int SIZE> DEVICE void fetch_small(void *to, const void *from) {
+    asm volatile("cp.async.ca.shared.global [%0], [%1], %2;" ::"r"(shared_address(to)), "l"(from), "n"(SIZE)
+                 : "memory");
+}
+DEVICE void end_fetches() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+template <int UNFINISHED> DEVICE void await_fetches() {
+    asm volatile("cp.async.wait_group %0;" ::"n"(UNFINISHED) : "memory");
+}
+
+template <typename Block> DEVICE Block &shared_block() {
+    extern __shared__ __align__(16) uint8_t shared_memory[];
+    return *(Block *)shared_memory;
 }
 
 /* Over each run of LANES lanes; all of them get the same bits. */

@@ -80,9 +80,10 @@ static __global__ void __launch_bounds__(ROUTE_THREADS) route(ARGUMENT mixture m
     if (!threadIdx.x) r->n_tiles = n_tiles;
 }
 
-template <int TYPES>
-static __global__ void __launch_bounds__(2 * SEGMENTS * WARP) multiply_experts(ARGUMENT mixture m) {
-    __shared__ __align__(16) tile_block<SEGMENTS, 2> shared;
+template <bool STAGED> using expert_block = tile_block<1, SEGMENTS, 2, 1, STAGED>;
+
+template <typename Block>
+static __global__ void __launch_bounds__(Block::THREADS, 1 + Block::STAGED) multiply_experts(ARGUMENT mixture m) {
     begin_kernel();
     const expert_tile &tile = m.routes->tiles[blockIdx.y];
     if (blockIdx.y >= m.routes->n_tiles) return;
@@ -91,7 +92,7 @@ static __global__ void __launch_bounds__(2 * SEGMENTS * WARP) multiply_experts(A
         &w->gate,     &w->up, (int)blockIdx.x, {0, tile.count, tile.uses, m.n_choices}, floats_in(m.hidden.floats),
         m.hidden.cols};
     if (m.down) t = {&w->down, NULL, 2 * (int)blockIdx.x, {0, tile.count, tile.uses, 1}, m.results, m.op.in.cols};
-    shared.run<1, TYPES>(t, m.down ? m.hidden : m.op.in);
+    if (t.first_panel * PANEL_ROWS < t.weights->rows) shared_block<Block>().run(t, m.down ? m.hidden : m.op.in);
 }
 
 static __global__ void round_hidden(ARGUMENT mixture m) {
@@ -131,11 +132,12 @@ void cuda_experts(backend *b, const op_experts *op) {
                  (float *)floats + (size_t)uses * width,
                  n_choices,
                  0};
-    auto multiply = op->only_q4 ? multiply_experts<Q4_TYPE> : multiply_experts<ANY_TYPE>;
+    auto multiply = op->only_q4 ? multiply_experts<expert_block<true>> : multiply_experts<expert_block<false>>;
+    int shared_bytes = op->only_q4 ? sizeof(expert_block<true>) : sizeof(expert_block<false>);
     launch(b, route, 1, ROUTE_THREADS, m);
-    launch(b, multiply, dim3(CEIL_DIV(op->widest, PANEL_ROWS), tiles), 2 * SEGMENTS * WARP, m);
+    launch(b, multiply, dim3(CEIL_DIV(op->widest, PANEL_ROWS), tiles), expert_block<true>::THREADS, m, shared_bytes);
     launch(b, round_hidden, uses, 256, m);
     m.down = 1;
-    launch(b, multiply, dim3(CEIL_DIV(cols, 2 * PANEL_ROWS), tiles), 2 * SEGMENTS * WARP, m);
+    launch(b, multiply, dim3(CEIL_DIV(cols, 2 * PANEL_ROWS), tiles), expert_block<true>::THREADS, m, shared_bytes);
     launch(b, combine, dim3(CEIL_DIV(cols, 256), op->in.n_rows), 256, m);
 }

@@ -13,83 +13,83 @@ struct product {
     int early;
 };
 
-/* A small float matrix beside large ones would hold them all up if its blocks had as many tokens. */
-template <int TILES> __host__ DEVICE int block_tokens(const matrix &m) {
-    return (is_float(m.type) ? 1 : TILES) * TILE_TOKENS;
-}
-
-template <int TILES, int SPLIT, int PANELS, int TYPES>
-static __global__ void __launch_bounds__(SPLIT *PANELS *WARP, TILES == 1 && !(TYPES & OTHER_TYPES) ? 2 / PANELS : 1)
+template <typename Block>
+static __global__ void __launch_bounds__(Block::THREADS, Block::STAGED &&Block::TILES <= 2 ? 1024 / Block::THREADS
+                                                                                           : 512 / Block::THREADS)
     multiply(ARGUMENT product p) {
-    typedef tile_block<SPLIT, PANELS> block;
-    __shared__ __align__(16) block shared;
     int i = 0;
     while (blockIdx.x >= p.end_block[i]) i++;
     const matrix &m = p.matrices[i];
-    int number = blockIdx.x - (i ? p.end_block[i - 1] : 0), each = block_tokens<TILES>(m),
+    int number = blockIdx.x - (i ? p.end_block[i - 1] : 0), each = Block::tokens_for(m),
         spans = CEIL_DIV(p.in.n_rows, each);
     int first = number % spans * each;
     tile_task t = {&m,
                    p.gated ? &p.matrices[1] : NULL,
-                   number / spans * (p.gated ? PANELS / 2 : PANELS),
+                   number / spans * (p.gated ? Block::PANELS / 2 : Block::PANELS),
                    {first, min(each, p.in.n_rows - first)},
                    floats_in(p.out[i]),
                    m.rows,
                    p.add != 0};
     if (p.early) let_next_start();
-    const matrix &own = block::matrix_of(t);
-    int panel = block::panel_of(t, block::slot()), groups = groups_in(m.cols), segment = warp_number() % SPLIT;
-    if (!first && own.type == WEIGHT_Q4 && panel * PANEL_ROWS < own.rows) {
-        int begin = segment_start(groups, segment),
-            count = min(p.ahead, segment_start(groups, segment + SEGMENTS / SPLIT) - begin);
-        prefetch(block_at<format<WEIGHT_Q4>>(own, panel, begin * GROUP_COLS), count * format<WEIGHT_Q4>::BYTES);
+    if (!first && !Block::span() && m.type == WEIGHT_Q4) {
+        typedef format<WEIGHT_Q4> q4;
+        int begin = Block::first_group(t), count = min(p.ahead, Block::end_group(t) - begin);
+        prefetch_weights(block_at<q4>(Block::own_matrix(t), Block::own_panel(t), begin * GROUP_COLS),
+                         count * q4::BYTES);
     }
     await_inputs();
     if (!p.early) let_next_start();
-    if (TILES > 1 && is_float(m.type)) shared.template run<1, FLOAT_TYPES>(t, p.in);
-    else shared.template run<TILES, TYPES>(t, p.in);
+    shared_block<Block>().run(t, p.in);
 }
 
 extern "C" {
 size_t KNOB;
 }
-template <int TILES, int SPLIT, int PANELS, int TYPES>
-static void launch_product(backend *b, product *p, int n_matrices) {
-    int blocks = 0, panels = 0;
-    for (int i = 0; i < n_matrices; i++) {
+template <typename Block> static int count_blocks(product *p) {
+    int blocks = 0;
+    for (int i = 0; i < (p->gated ? 1 : MAX_PRODUCTS); i++) {
         const matrix &m = p->matrices[i];
-        panels += CEIL_DIV(m.rows, PANEL_ROWS) * (1 + p->gated);
-        blocks +=
-            CEIL_DIV(m.rows, PANEL_ROWS * PANELS / (1 + p->gated)) * CEIL_DIV(p->in.n_rows, block_tokens<TILES>(m));
-        p->end_block[i] = blocks;
+        p->end_block[i] = blocks += CEIL_DIV(m.rows, PANEL_ROWS * Block::PANELS / (1 + p->gated)) *
+                                    CEIL_DIV(p->in.n_rows, Block::tokens_for(m));
     }
-    int fetched_bytes = (KNOB % 100) << 20;
-    p->ahead = fetched_bytes ? MAX(2, fetched_bytes / (panels * SPLIT * (int)format<WEIGHT_Q4>::BYTES)) : 0;
+    return blocks;
+}
+
+template <typename Block> static void launch_product(backend *b, product *p) {
+    int panels = 0, fetched_bytes = (KNOB % 100) << 20;
+    for (const matrix &m : p->matrices) panels += CEIL_DIV(m.rows, PANEL_ROWS);
+    p->ahead = fetched_bytes ? MAX(2, fetched_bytes / (panels * Block::TEAMS * (int)format<WEIGHT_Q4>::BYTES)) : 0;
     p->early = KNOB / 100 % 10;
-    launch(b, multiply<TILES, SPLIT, PANELS, TYPES>, blocks, SPLIT * PANELS * WARP, *p);
+    int blocks = count_blocks<Block>(p);
+    launch(b, multiply<Block>, blocks, Block::THREADS, *p, sizeof(Block));
 }
 
-/* Two panels in a block share their inputs in its cache, but leave half as many blocks. */
-template <int TILES, int TYPES> static void launch_split(backend *b, product *p, int n_matrices) {
-    int blocks =
-        CEIL_DIV(p->matrices[n_matrices - 1].rows, 2 * PANEL_ROWS) * CEIL_DIV(p->in.n_rows, TILES * TILE_TOKENS);
-    if (p->gated || (TILES > 1 && KNOB / 1000 % 10 == 0 && blocks >= ((gpu *)b)->n_multiprocessors * 9 / 10))
-        launch_product<TILES, SEGMENTS, 2, TYPES>(b, p, n_matrices);
-    else launch_product<TILES, SEGMENTS, 1, TYPES>(b, p, n_matrices);
+/* Larger blocks read the inputs less often, if there are enough of them to go round. */
+template <typename Block> static bool fills_card(backend *b, product *p) {
+    return count_blocks<Block>(p) >= ((gpu *)b)->n_multiprocessors * 2 / 3;
 }
 
-static void start(backend *b, product *p, int n_matrices) {
-    constexpr int OWN = Q4_TYPE | FLOAT_TYPES;
-    int rows = p->in.n_rows, types = 0;
-    for (const matrix &m : p->matrices)
-        if (m.rows) types |= is_float(m.type) ? FLOAT_TYPES : m.type == WEIGHT_Q4 ? Q4_TYPE : OTHER_TYPES;
-    bool narrow = rows <= TILE_TOKENS || types == FLOAT_TYPES || (p->gated && types & FLOAT_TYPES);
-    if (types & OTHER_TYPES)
-        narrow ? launch_split<1, ANY_TYPE>(b, p, n_matrices) : launch_split<4, ANY_TYPE>(b, p, n_matrices);
-    else if (narrow) launch_split<1, OWN>(b, p, n_matrices);
-    else if (rows <= 2 * TILE_TOKENS) launch_split<2, OWN>(b, p, n_matrices);
-    else if (rows <= 16 * TILE_TOKENS || KNOB / 10000 % 10) launch_split<4, OWN>(b, p, n_matrices);
-    else launch_product<4, 1, 4, OWN>(b, p, n_matrices);
+template <int TILES, bool STAGED> static void launch_split(backend *b, product *p) {
+    typedef tile_block<TILES, SEGMENTS, 2, 1, STAGED> pair;
+    if (p->gated || (TILES > 1 && KNOB / 1000 % 10 == 0 && fills_card<pair>(b, p))) launch_product<pair>(b, p);
+    else launch_product<tile_block<TILES, SEGMENTS, 1, 1, STAGED>>(b, p);
+}
+
+static void start(backend *b, product *p) {
+    typedef tile_block<4, 1, 4, 2, true> tall;
+    int rows = p->in.n_rows;
+    bool any_float = false, all_float = true, staged = true;
+    for (const matrix &m : p->matrices) {
+        if (!m.rows) continue;
+        any_float |= is_float(m.type), all_float &= is_float(m.type);
+        staged &= (m.type == WEIGHT_Q4 || is_usual_float(m)) && (!p->gated || m.type == p->matrices[0].type);
+    }
+    bool narrow = rows <= TILE_TOKENS || all_float || (p->gated && any_float);
+    if (!staged) narrow ? launch_split<1, false>(b, p) : launch_split<4, false>(b, p);
+    else if (narrow) launch_split<1, true>(b, p);
+    else if (rows <= 2 * TILE_TOKENS || (KNOB / 10000 % 10 == 2 && rows <= 32)) launch_split<2, true>(b, p);
+    else if (rows > 4 * TILE_TOKENS && KNOB / 10000 % 10 != 1 && fills_card<tall>(b, p)) launch_product<tall>(b, p);
+    else launch_split<4, true>(b, p);
 }
 
 /* Field by field: a graph is patched wherever an argument's bytes differ, padding included. */
@@ -107,7 +107,7 @@ void cuda_multiply(backend *b, const op_multiply *op) {
         set_matrix(&p.matrices[op->n_matrices - 1 - i], op->matrices[i]);
         p.out[op->n_matrices - 1 - i] = op->out[i];
     }
-    start(b, &p, op->n_matrices);
+    start(b, &p);
 }
 
 void cuda_gated(backend *b, const op_gated *op) {
@@ -115,5 +115,5 @@ void cuda_gated(backend *b, const op_gated *op) {
     memset(&p, 0, sizeof p);
     p.in = op->in, p.gated = 1, p.out[0] = op->out;
     set_matrix(&p.matrices[0], op->gate), set_matrix(&p.matrices[1], op->up);
-    start(b, &p, 1);
+    start(b, &p);
 }

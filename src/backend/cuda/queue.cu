@@ -4,8 +4,12 @@
 
 #include <stdlib.h>
 
-enum { MOST_GRAPHS = 256, FEWEST_FOR_GRAPH = 6, MOST_WRITES = 16, PARCEL_BYTES = 3584 };
+enum { MOST_KERNELS = 64, MOST_GRAPHS = 256, FEWEST_FOR_GRAPH = 6, MOST_WRITES = 16, PARCEL_BYTES = 3584 };
 
+/*TRACE*/ extern "C" {
+void (*trace_setters[32])(void *);
+int n_setters, n_patches;
+} /*END*/
 struct noted_launch {
     const void *kernel;
     dim3 grid;
@@ -34,6 +38,7 @@ struct queue {
     parcel writes;
     bytes launches, arguments; /* which come after those writes */
     uint64_t key, clock;
+    const void *configured[MOST_KERNELS];
     recording recordings[MOST_GRAPHS];
 };
 
@@ -95,7 +100,8 @@ static bool patch(gpu *g, recording *r, const noted_launch *launches, size_t cou
     for (size_t i = 0; i < count; i++) {
         void *argument = g->queue->arguments.data + launches[i].at, *old = r->arguments.data + launches[i].at;
         if (!memcmp(argument, old, launches[i].size)) continue;
-        memcpy(old, argument, launches[i].size);
+        memcpy(old, argument, launches[i].size); /*TRACE*/
+        n_patches++;                             /*END*/
         cudaKernelNodeParams node = node_of(launches[i], &argument);
         if (!check(g, cudaGraphExecKernelNodeSetParams(r->ready, ((cudaGraphNode_t *)r->nodes.data)[i], &node)))
             return false;
@@ -137,10 +143,23 @@ void queue_send(gpu *g) {
     q->key = 0;
 }
 
+/* With one split of cache and shared memory for all, a kernel need not wait for the last to leave. */
+static void configure(gpu *g, const void *kernel, int shared_bytes) {
+    const void **known = g->queue->configured;
+    while (*known && *known != kernel) known++;
+    if (*known) return;
+    *known = kernel;
+    check(g, cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, shared_bytes));
+    if (g->overlaps && !getenv("NOCARVE"))
+        check(g, cudaFuncSetAttribute(kernel, cudaFuncAttributePreferredSharedMemoryCarveout,
+                                      cudaSharedmemCarveoutMaxShared));
+}
+
 void queue_launch(gpu *g, const void *kernel, dim3 grid, int threads, int shared_bytes, const void *argument,
                   size_t size) {
     queue *q = g->queue;
     if (!grid.x || !grid.y || !grid.z) return;
+    configure(g, kernel, shared_bytes);
     noted_launch l;
     memset((void *)&l, 0, sizeof l); /* its padding is compared too */
     l.kernel = kernel, l.grid = grid, l.threads = threads, l.shared_bytes = shared_bytes, l.at = q->arguments.length,

@@ -26,39 +26,57 @@ static __device__ void sort_keys(uint64_t *keys, int count) {
     __syncthreads();
 }
 
-template <typename Visit> DEVICE void scan_row(const float *row, int cols, Visit visit) {
-    int quads = (uintptr_t)row % sizeof(float4) ? 0 : cols / 4;
+struct ranking {
+    op_top op;
+    uint64_t *leaders; /* [row][TOP_THREADS]: the best key among the places with each remainder */
+};
+
+static __global__ void __launch_bounds__(TOP_THREADS) find_leaders(ARGUMENT ranking r) {
+    __shared__ uint64_t keys[WARP][WARP + 1];
+    begin_kernel();
+    const float *row = row_in(r.op.in, blockIdx.y, r.op.cols);
+    uint64_t best = 0;
 #pragma unroll 8
-    for (int i = threadIdx.x; i < quads; i += TOP_THREADS) {
-        float4 x = ((const float4 *)row)[i];
-        visit(x.x, 4 * i), visit(x.y, 4 * i + 1), visit(x.z, 4 * i + 2), visit(x.w, 4 * i + 3);
-    }
-    for (int i = 4 * quads + threadIdx.x; i < cols; i += TOP_THREADS) visit(row[i], i);
+    for (int i = warp_number() * TOP_THREADS + blockIdx.x * WARP + lane_number(); i < r.op.cols;
+         i += WARP * TOP_THREADS)
+        best = max(best, rank_key(row[i], i));
+    keys[warp_number()][lane_number()] = best;
+    __syncthreads();
+    best = keys[lane_number()][warp_number()];
+    UNROLL for (int distance = WARP / 2; distance; distance /= 2) best =
+        max(best, __shfl_xor_sync(ALL_LANES, best, distance));
+    if (!lane_number()) r.leaders[blockIdx.y * TOP_THREADS + blockIdx.x * WARP + warp_number()] = best;
 }
 
-/* The threads' own best values set a bar that few others clear. */
-static __global__ void __launch_bounds__(TOP_THREADS) top(ARGUMENT op_top op) {
+/* The best leaders set a bar, which only their own followers can clear. If too many do, those raise it. */
+static __global__ void __launch_bounds__(TOP_THREADS) top(ARGUMENT ranking r) {
     __shared__ uint64_t keys[MOST_CONTENDERS];
-    __shared__ int n_contenders;
+    __shared__ int n_contenders, remainders[TOP_THREADS];
     begin_kernel();
+    const op_top &op = r.op;
     const float *row = row_in(op.in, blockIdx.x, op.cols);
-    float best = -INFINITY;
-    int place = -1;
-    scan_row(row, op.cols, [&](float x, int i) {
-        if (x > best) best = x, place = i;
-    });
-    keys[threadIdx.x] = place < 0 ? 0 : rank_key(best, place);
+    keys[threadIdx.x] = r.leaders[blockIdx.x * TOP_THREADS + threadIdx.x];
     sort_keys(keys, TOP_THREADS);
+    remainders[threadIdx.x] = ~(uint32_t)keys[threadIdx.x] % TOP_THREADS;
+    int stride = TOP_THREADS / op.count;
     for (int found = MOST_CONTENDERS + 1; found > MOST_CONTENDERS;) {
         uint64_t bar = keys[op.count - 1];
-        float lowest = bar ? row[~(uint32_t)bar] : -INFINITY;
         if (!threadIdx.x) n_contenders = 0;
         __syncthreads();
-        scan_row(row, op.cols, [&](float x, int i) {
-            if (x < lowest || rank_key(x, i) < bar) return;
-            int at = atomicAdd(&n_contenders, 1);
-            if (at < MOST_CONTENDERS) keys[at] = rank_key(x, i);
-        });
+        int first = threadIdx.x < stride * op.count
+                        ? threadIdx.x / op.count * TOP_THREADS + remainders[threadIdx.x % op.count]
+                        : op.cols;
+        for (; first < op.cols; first += 8 * stride * TOP_THREADS) {
+            uint64_t batch[8];
+            EACH (k, 8) {
+                int i = first + k * stride * TOP_THREADS;
+                batch[k] = i < op.cols ? rank_key(row[i], i) : 0;
+            }
+            EACH (k, 8) {
+                int at = batch[k] < bar ? MOST_CONTENDERS : atomicAdd(&n_contenders, 1);
+                if (at < MOST_CONTENDERS) keys[at] = batch[k];
+            }
+        }
         __syncthreads();
         found = n_contenders;
         int size = 2;
@@ -67,12 +85,22 @@ static __global__ void __launch_bounds__(TOP_THREADS) top(ARGUMENT op_top op) {
         sort_keys(keys, size);
     }
     if (threadIdx.x >= op.count) return;
-    place = (int)~(uint32_t)keys[threadIdx.x];
+    int place = (int)~(uint32_t)keys[threadIdx.x];
     ((int32_t *)op.places)[blockIdx.x * op.count + threadIdx.x] = place;
     row_in(op.values, blockIdx.x, op.count)[threadIdx.x] = row[place];
 }
 
-void cuda_top(backend *b, const op_top *op) { launch(b, top, op->n_rows, TOP_THREADS, *op); }
+struct top_scratch {
+    uint64_t leaders[MAX_PASS_ROWS * TOP_THREADS];
+    int32_t places[MAX_PASS_ROWS * REFINED_LOGITS];
+    float values[MAX_PASS_ROWS * REFINED_LOGITS];
+};
+
+void cuda_top(backend *b, const op_top *op) {
+    ranking r = {*op, (uint64_t *)gpu_scratch((gpu *)b, sizeof(top_scratch))};
+    launch(b, find_leaders, dim3(TOP_THREADS / WARP, op->n_rows), TOP_THREADS, r);
+    launch(b, top, op->n_rows, TOP_THREADS, r);
+}
 
 struct refinement {
     op_refine op;
@@ -104,11 +132,12 @@ static __global__ void refine(ARGUMENT refinement r) {
 }
 
 void cuda_refine(backend *b, const op_refine *op) {
-    int count = MIN(REFINED_LOGITS, op->remainder.rows), all = MAX_PASS_ROWS * REFINED_LOGITS;
-    int32_t *tokens = (int32_t *)gpu_scratch((gpu *)b, 2 * all * sizeof(int32_t));
-    op_top choice = {op->logits, op->in.n_rows, op->remainder.rows, count, (buffer *)tokens, (buffer *)(tokens + all)};
+    int count = MIN(REFINED_LOGITS, op->remainder.rows);
+    auto *s = (top_scratch *)gpu_scratch((gpu *)b, sizeof(top_scratch));
+    if (!s) return;
+    op_top choice = {op->logits, op->in.n_rows, op->remainder.rows, count, (buffer *)s->places, (buffer *)s->values};
     cuda_top(b, &choice);
-    launch(b, refine, dim3(count, op->in.n_rows), 8 * WARP, refinement{*op, tokens});
+    launch(b, refine, dim3(count, op->in.n_rows), 8 * WARP, refinement{*op, s->places});
 }
 
 struct gathering {
