@@ -86,7 +86,10 @@ bool model_open_context(model *const *models, int count, const model_options *op
         device->release(device, models[i]->scratch.batch.pages);
         models[i]->scratch.batch.pages = NULL;
     }
-    if (!device->lazy_memory) d.fixed = d.available - MIN(d.available, device->available_memory(device));
+    if (!device->lazy_memory) {
+        uint64_t left = device->available_memory(device);
+        d.fixed = d.available - MIN(d.available, left);
+    }
     bool ok = divide(&d, options, err);
     for (int i = 0; ok && i < count; i++) ok = open_pools(models[i], d.context, d.n_states, err);
     return ok;

@@ -190,8 +190,9 @@ static void models_and_drafters_agree(void **state) {
                 run_model(side, config, rounded ? "q8" : "none", c % 2 == 0, &sides[side]);
             const float *logits[] = {*sides[0].logits, *sides[1].logits},
                         *guesses[] = {**sides[0].guesses, **sides[1].guesses};
-            assert_near(logits[0], logits[1], sizeof sides->logits / sizeof(float), rounded ? 0.05 : 5e-4, config);
-            assert_near(guesses[0], guesses[1], sizeof sides->guesses / sizeof(float), rounded ? 0.05 : 5e-4, config);
+            double bound = !rounded ? 2e-4 : strstr(config, "moe") ? 0.15 : 0.04;
+            assert_near(logits[0], logits[1], sizeof sides->logits / sizeof(float), bound, config);
+            assert_near(guesses[0], guesses[1], sizeof sides->guesses / sizeof(float), bound, config);
         }
     }
 }

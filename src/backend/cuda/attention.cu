@@ -6,6 +6,8 @@
  * Spans merge in order, in the block or, if several blocks share the spans, in a kernel of their own. */
 #include "backend/cuda/device.cuh"
 
+#include <float.h>
+
 enum {
     QUERIES = 8,
     WARPS = 8,
@@ -14,7 +16,12 @@ enum {
     KEY_TILE = 16,
     GUESS_SLOTS = SPAN + 2 * KEY_TILE
 };
-enum { PER_LANE = MAX_HEAD_DIM / WARP, STORED_FLOATS = 16 << 20 };
+enum {
+    NO_WEIGHT = SPAN + GUESS_SLOTS /* an entry of zeros */,
+    NEAR_PAGES = 16 /* hold a span and all guesses */,
+    PER_LANE = MAX_HEAD_DIM / WARP,
+    STORED_FLOATS = 16 << 20
+};
 
 DEVICE __half *keys_in(const kv_layer &cache, int page, int head) {
     return (__half *)((char *)cache.first_page + page * cache.page_stride) + head * cache.head_dim * 2 * PAGE_TOKENS;
@@ -159,25 +166,26 @@ struct softmax {
     float largest = -INFINITY, weight = 0, value = 0;
 
     DEVICE void merge(float span_largest, float span_weight, float span_value) {
-        if (span_weight == 0) return; /* out of the query's sight */
-        float both = fmaxf(largest, span_largest), old = __expf(largest - both), news = __expf(span_largest - both);
+        float both = fmaxf(fmaxf(largest, span_largest), -FLT_MAX),
+              /* a span out of sight changes nothing */ old = __expf(largest - both),
+              news = __expf(span_largest - both);
         largest = both, weight = fmaf(weight, old, span_weight * news), value = fmaf(value, old, span_value * news);
     }
-    DEVICE void store(const op_attend &op, int index, int i) const {
-        int dim = op.cache.head_dim;
-        row_in(op.out, index, dim)[i] =
-            value / weight * (op.gated ? sigmoid(row_in(op.q, index, 2 * dim)[dim + i]) : 1);
-    }
+    DEVICE float result(float gate) const { return __fdividef(value, weight * (1 + __expf(-gate))); }
 };
+
+DEVICE float gate_of(const op_attend &op, int index, int i) {
+    return op.gated ? row_in(op.q, index, 2 * op.cache.head_dim)[op.cache.head_dim + i] : INFINITY;
+}
 
 /* ---- One span ---- */
 
 struct attention_memory {
     __half queries[2][QUERIES][MAX_HEAD_DIM + 8]; /* each number's head and tail */
-    float weights[SPAN + GUESS_SLOTS]
-                 [QUERIES]; /* scores at first: by position, then by slot from the first guess's tile */
+    float weights[NO_WEIGHT + 1][QUERIES]; /* scores at first: by position, then by slot from the first guess's tile */
     float sums[WARPS][2][MAX_HEAD_DIM];
     float largest[QUERIES], total[QUERIES];
+    const __half *values[NEAR_PAGES];    /* by the page's number, wrapped around */
     int16_t parents[SPAN], places[SPAN]; /* of guesses: within the span if a query sees them there, else -1 */
     int16_t entries[WARPS][SPAN + WARP]; /* the rows of `weights` that each warp adds */
 };
@@ -205,12 +213,10 @@ template <int WIDTH> struct span_work {
             (const uint4 *)(keys_in(op.cache, pages[slot / PAGE_TOKENS], t.head) + slot % PAGE_TOKENS * dim);
         uint4 a[2 * WIDTH];
         float heads[4] = {}, tails[4] = {};
+        EACH (i, 2 * WIDTH) a[i] = 16 * i < dim ? keys[i * WARP + lane_number()] : uint4{};
         EACH (i, 2 * WIDTH)
-            if (16 * i < dim) a[i] = keys[i * WARP + lane_number()];
-        EACH (i, 2 * WIDTH)
-            if (16 * i < dim)
-                mma_halves(heads, a[i], &s.queries[0][g][16 * i + k]),
-                    mma_halves(tails, a[i], &s.queries[1][g][16 * i + k]);
+            mma_halves(heads, a[i], &s.queries[0][g][16 * i + k]),
+                mma_halves(tails, a[i], &s.queries[1][g][16 * i + k]);
         EACH (half, 2)
             *(float2 *)&s.weights[entry + 8 * half + g][k] = {heads[2 * half] + tails[2 * half],
                                                               heads[2 * half + 1] + tails[2 * half + 1]};
@@ -260,42 +266,45 @@ template <int WIDTH> struct span_work {
     }
 
     template <int COUNT> DEVICE void add_values(float (&sums)[QUERIES][WIDTH], int n_entries) const {
-        constexpr int BATCH = WIDTH * COUNT > 32 ? 4 : 8;
+        constexpr int BATCH = WIDTH > 4 ? 16 : 8;
         struct __align__(2 * WIDTH) piece {
-            __half2 pairs[WIDTH / 2];
+            uint32_t pairs[WIDTH / 2];
         };
         const int16_t *entries = s.entries[warp_number()];
         int dim = op.cache.head_dim, col = min(lane_number() * WIDTH, dim - WIDTH);
         for (int first = 0; first < n_entries; first += BATCH) {
             piece values[BATCH];
             EACH (i, BATCH) {
-                int entry = entries[min(first + i, n_entries - 1)],
-                    slot = entry < SPAN ? start + entry : guess_base() + entry - SPAN;
-                values[i] = *(const piece *)(values_in(op.cache, pages[slot / PAGE_TOKENS], t.head) +
-                                             slot % PAGE_TOKENS * dim + col);
+                unsigned entry = entries[min(first + i, n_entries - 1)],
+                         slot = entry + (entry < SPAN ? start : guess_base() - SPAN);
+                const __half *at = s.values[slot / PAGE_TOKENS % NEAR_PAGES] + slot % PAGE_TOKENS * dim + col;
+                __builtin_assume(__isGlobal(at));
+                values[i] = *(const piece *)at;
             }
             EACH (i, BATCH) {
-                if (first + i >= n_entries) break;
-                const float4 *row = (const float4 *)s.weights[entries[first + i]];
+                const float4 *row = (const float4 *)s.weights[first + i < n_entries ? entries[first + i] : NO_WEIGHT];
                 float4 low = row[0], high = COUNT > 4 ? row[1] : low;
                 float weights[] = {low.x, low.y, low.z, low.w, high.x, high.y, high.z, high.w};
                 EACH (k, WIDTH) {
-                    float value = k % 2 ? __high2float(values[i].pairs[k / 2]) : __low2float(values[i].pairs[k / 2]);
+                    float value = __half2float(__ushort_as_half(values[i].pairs[k / 2] >> k % 2 * 16));
                     EACH (q, COUNT) sums[q][k] = fmaf(weights[q], value, sums[q][k]);
                 }
             }
         }
     }
 
+    /* A place for each element at which neither lanes that write nor lanes that read share a bank. */
+    static DEVICE unsigned spread(unsigned i) { return i ^ i / WARP; }
+
     /* Thread i gets element i of each query's weighted values. */
     DEVICE void run(float (&out)[QUERIES], batch_row last, int first_seen) const {
         int committed = t.tree.n_committed, slots_end = t.horizon(op, QUERIES - 1).slot + 1;
         int end = min(min(committed, slots_end), start + SPAN),
             n_guesses = start + SPAN > committed ? max(0, slots_end - committed) : 0;
-        int own = start + WARP * warp_number(), dim = op.cache.head_dim;
-        if (own < end)
-            prefetch(values_in(op.cache, pages[own / PAGE_TOKENS], t.head) + own % PAGE_TOKENS * dim,
-                     2 * dim * min(WARP, end - own));
+        int dim = op.cache.head_dim;
+        int page = min(start, committed) / PAGE_TOKENS + threadIdx.x;
+        if (threadIdx.x < NEAR_PAGES && page * PAGE_TOKENS < slots_end)
+            s.values[page % NEAR_PAGES] = values_in(op.cache, pages[page], t.head);
         s.places[threadIdx.x] = -1;
         for (int slot = start + KEY_TILE * warp_number(); slot < end; slot += KEY_TILE * WARPS)
             score_tile(slot, slot - start);
@@ -311,34 +320,43 @@ template <int WIDTH> struct span_work {
         UNROLL for (int q = 0; q < QUERIES; q += 2) {
             if (q >= t.count) break;
             EACH (k, 2 * WIDTH)
-                s.sums[warp_number()][k / WIDTH][lane_number() * WIDTH + k % WIDTH] = sums[q + k / WIDTH][k % WIDTH];
+                s.sums[warp_number()][k / WIDTH][spread(lane_number() * WIDTH + k % WIDTH)] =
+                    sums[q + k / WIDTH][k % WIDTH];
             __syncthreads();
             EACH (k, 2) {
                 out[q + k] = 0;
                 if (threadIdx.x < dim)
-                    EACH (w, WARPS) out[q + k] += s.sums[w][k][threadIdx.x];
+                    EACH (w, WARPS) out[q + k] += s.sums[w][k][spread(threadIdx.x)];
             }
             __syncthreads();
         }
     }
 };
 
+static DEVICE void prefetch_span(const op_attend &op, const query_tile &t, int span) {
+    int slot = span * SPAN + warp_number() / 2 * PAGE_TOKENS, size = op.cache.head_dim * PAGE_TOKENS;
+    if (slot >= t.tree.n_committed + t.tree.n_guesses) return;
+    int page = ((const int32_t *)op.batch.pages)[t.tree.first_page + slot / PAGE_TOKENS];
+    prefetch(keys_in(op.cache, page, t.head) + warp_number() % 2 * size, 2 * size);
+}
+
 static DEVICE void load_tile(const op_attend &op, const query_tile &t, attention_memory &s) {
     int query = warp_number(), dim = op.cache.head_dim;
-    float x[PER_LANE];
+    float x[PER_LANE], scale = 1 / sqrtf((float)dim);
+    if (threadIdx.x < QUERIES) s.weights[NO_WEIGHT][threadIdx.x] = 0;
     if (threadIdx.x < t.tree.n_guesses)
         s.parents[threadIdx.x] = (int16_t)((const int32_t *)op.batch.parents)[t.tree.first_guess + threadIdx.x];
     norm_and_turn(x, s.sums[query][0], op, row_in(op.q, t.index(op, query), op.gated ? 2 * dim : dim), op.q_norm,
                   t.row(query));
     EACH (k, PER_LANE) {
-        float value = x[k] / sqrtf((float)dim);
+        float value = x[k] * scale;
         __half head = s.queries[0][query][k * WARP + lane_number()] = to_half(value);
         s.queries[1][query][k * WARP + lane_number()] = to_half(value - __half2float(head));
     }
     __syncthreads();
 }
 
-template <int WIDTH> static __global__ void __launch_bounds__(THREADS, 2) attend(ARGUMENT attention a) {
+template <int WIDTH> static __global__ void __launch_bounds__(THREADS, WIDTH > 4 ? 1 : 2) attend(ARGUMENT attention a) {
     __shared__ __align__(16) attention_memory s;
     begin_kernel();
     const op_attend &op = a.op;
@@ -347,12 +365,15 @@ template <int WIDTH> static __global__ void __launch_bounds__(THREADS, 2) attend
     for (int item = blockIdx.x; item < plan.n_tiles * plan.parts; item += gridDim.x) {
         int tile = item / plan.parts, part = item % plan.parts;
         query_tile t(op, tile);
-        load_tile(op, t, s);
+        int n = t.end_span - t.first_span, begin = t.first_span + n * part / plan.parts,
+            end = t.first_span + n * (part + 1) / plan.parts;
+        if (!t.first) prefetch_span(op, t, begin);
         batch_row last = t.horizon(op, warp_number());
-        int first_seen = t.first_seen(op, warp_number()), n = t.end_span - t.first_span;
+        int first_seen = t.first_seen(op, warp_number());
+        load_tile(op, t, s);
         softmax totals[QUERIES];
-        for (int span = t.first_span + n * part / plan.parts; span < t.first_span + n * (part + 1) / plan.parts;
-             span++) {
+        for (int span = begin; span < end; span++) {
+            if (!t.first && span + 1 < end) prefetch_span(op, t, span + 1);
             float values[QUERIES];
             span_work<WIDTH>{op, t, s, (const int32_t *)op.batch.pages + t.tree.first_page, span * SPAN}.run(
                 values, last, first_seen);
@@ -364,14 +385,19 @@ template <int WIDTH> static __global__ void __launch_bounds__(THREADS, 2) attend
                 if (plan.parts > 1 && !threadIdx.x) stored[dim] = s.largest[q], stored[dim + 1] = s.total[q];
             }
         }
-        EACH (q, QUERIES)
-            if (plan.parts == 1 && q < t.count && threadIdx.x < dim) totals[q].store(op, t.index(op, q), threadIdx.x);
+        if (plan.parts == 1 && threadIdx.x < dim) {
+            int indices[QUERIES];
+            float gates[QUERIES];
+            EACH (q, QUERIES) gates[q] = gate_of(op, indices[q] = t.index(op, q), threadIdx.x);
+            EACH (q, QUERIES)
+                if (q < t.count) row_in(op.out, indices[q], dim)[threadIdx.x] = totals[q].result(gates[q]);
+        }
         __syncthreads();
     }
 }
 
 static __global__ void __launch_bounds__(THREADS) merge_spans(ARGUMENT attention a) {
-    enum { BATCH = 16 };
+    enum { BATCH = 32 };
     begin_kernel();
     work_plan plan(a);
     int dim = a.op.cache.head_dim, i = min((int)threadIdx.x, dim - 1);
@@ -390,7 +416,8 @@ static __global__ void __launch_bounds__(THREADS) merge_spans(ARGUMENT attention
             EACH (k, BATCH)
                 if (first + k < t.end_span) total.merge(extras[k].x, extras[k].y, values[k]);
         }
-        if (threadIdx.x < dim) total.store(a.op, t.index(a.op, query), i);
+        if (threadIdx.x < dim)
+            row_in(a.op.out, t.index(a.op, query), dim)[i] = total.result(gate_of(a.op, t.index(a.op, query), i));
     }
 }
 
@@ -398,8 +425,9 @@ void cuda_attend(backend *b, const op_attend *op) {
     gpu *g = (gpu *)b;
     launch(b, store, dim3(op->cache.n_heads, op->batch.n_rows), 2 * WARP, *op);
     if (!op->q) return;
-    attention a = {*op, (float *)gpu_scratch(g, STORED_FLOATS * sizeof(float)), 2 * g->n_multiprocessors};
     int dim = op->cache.head_dim;
+    attention a = {*op, (float *)gpu_scratch(g, STORED_FLOATS * sizeof(float)),
+                   (dim > 128 ? 1 : 2) * g->n_multiprocessors};
     launch(b, dim > 128 ? attend<8> : dim > 64 ? attend<4> : attend<2>, a.n_blocks, THREADS, a);
     launch(b, merge_spans, MIN(a.n_blocks, op->batch.n_rows * op->n_query_heads * 2), THREADS, a);
 }

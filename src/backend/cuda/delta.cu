@@ -156,16 +156,19 @@ struct walk_memory {
 static DEVICE void stage(node *to, const node *first, int stride, int count) {
     constexpr int PIECES = sizeof(node) / sizeof(float4);
     for (int i = threadIdx.x; i < min(count, CHUNK) * PIECES; i += THREADS)
-        fetch_small<16>((float4 *)to + i, (const float4 *)(first + i / PIECES * stride) + i % PIECES);
+        fetch_small<16>(shared_address((float4 *)to + i), (const float4 *)(first + i / PIECES * stride) + i % PIECES);
     end_fetches();
 }
 
 static DEVICE void load_guesses(walk_memory &s, const op_delta &op, const head_view &h, const batch_tree &tree,
                                 int col) {
     int own = threadIdx.x;
-    for (int guess = warp_number(); guess < min(tree.n_guesses, NEAR_GUESSES) && 4 * lane_number() < h.d.key_dim;
-         guess += THREADS / WARP)
-        fetch_small<16>(s.near_k[guess] + 4 * lane_number(), h.kept_k(tree.first_guess + guess) + 4 * lane_number());
+    for (int guess = warp_number(); guess < min(tree.n_guesses, NEAR_GUESSES); guess += THREADS / WARP) {
+        float *to = s.near_k[guess] + 4 * lane_number();
+        if (4 * lane_number() < h.d.key_dim)
+            fetch_small<16>(shared_address(to), h.kept_k(tree.first_guess + guess) + 4 * lane_number());
+        else *(float4 *)to = {};
+    }
     end_fetches();
     if (own < tree.n_guesses) {
         s.parents[own] = (int16_t)((const int32_t *)op.batch.parents)[tree.first_guess + own];
@@ -177,6 +180,31 @@ static DEVICE void load_guesses(walk_memory &s, const op_delta &op, const head_v
     if (own >= tree.n_guesses) return;
     EACH (word, MASK_WORDS) s.forebears[own][word] = 0;
     for (int at = s.parents[own]; at >= 0; at = s.parents[at]) s.forebears[own][at / 32] |= 1u << at % 32;
+}
+
+/* Returns u, and sets the node's output for this column. */
+DEVICE float step(strip &state, const node &n, int col, float *out) {
+    strip k, q;
+    k.load(n.k, DIM), q.load(n.q, DIM);
+    float decay = n.decay, u = n.beta * (n.v[col] - decay * state.dot(k)),
+          result = fmaf(u, n.overlap, decay * state.dot(q));
+    state.advance(decay, k, u);
+    if (out) *out = result;
+    return u;
+}
+
+DEVICE void replay_forebears(strip &state, const walk_memory &s, const head_view &h, int first_guess, int guess) {
+    __syncwarp();
+#pragma unroll 1
+    for (int word = 0; word * 32 < guess; word++) {
+        for (uint32_t left = s.forebears[guess][word]; left; left &= left - 1) {
+            int at = word * 32 + __ffs((int)left) - 1;
+            strip k;
+            if (word < NEAR_GUESSES / 32) k.load(s.near_k[at], DIM);
+            else k.load(h.kept_k(first_guess + at), h.d.key_dim);
+            state.advance(s.decays[at], k, s.u[at][threadIdx.x / LANES]);
+        }
+    }
 }
 
 static __global__ void __launch_bounds__(THREADS) walk(ARGUMENT delta_pass p) {
@@ -191,41 +219,43 @@ static __global__ void __launch_bounds__(THREADS) walk(ARGUMENT delta_pass p) {
     node *nodes = p.nodes + tree.first_row * heads + h.head;
     float *column = h.state(tree.state) + col * d.key_dim;
     stage(s.staged[0], nodes, heads, tree.n_rows);
-    strip state, committed, k, q;
+    strip state;
     state.load(column, tree.n_committed == tree.n_sure ? 0 : d.key_dim);
-    committed = state;
     if (tree.n_guesses) load_guesses(s, p.op, h, tree, col);
-    for (int i = 0, last = -1; i < tree.n_rows; i++) {
-        if (i % CHUNK == 0) {
-            await_fetches<0>();
-            __syncthreads();
-            stage(s.staged[(i / CHUNK + 1) % 2], nodes + (i + CHUNK) * heads, heads, tree.n_rows - i - CHUNK);
+    auto next_chunk = [&](int i) {
+        await_fetches<0>();
+        __syncthreads();
+        stage(s.staged[(i / CHUNK + 1) % 2], nodes + (i + CHUNK) * heads, heads, tree.n_rows - i - CHUNK);
+    };
+    unsigned i = 0;
+    for (; i + CHUNK <= tree.n_sure; i += CHUNK) {
+        next_chunk(i);
+        float outs[CHUNK];
+        EACH (j, CHUNK) step(state, s.staged[i / CHUNK % 2][j], col, &outs[j]);
+        EACH (j, CHUNK)
+            if (writes) nodes[(i + j) * heads].v[col] = outs[j];
+    }
+    /* Siblings tend to come together, so the state that they branch from is kept. */
+    strip committed = state, fork = state;
+    int last = -1, forked = -1, earlier = earlier_guesses(tree);
+#pragma unroll 1
+    for (float *out = nodes[i * heads].v + col; i < tree.n_rows; i++, out += heads * (sizeof(node) / sizeof(float))) {
+        if (i % CHUNK == 0) next_chunk(i);
+        int guess = (int)i < tree.n_sure ? -1 : (int)i - tree.n_sure + earlier,
+            parent = guess < 0 ? -1 : s.parents[guess];
+        if (parent != last) {
+            state = parent == forked ? fork : committed;
+            if (parent != forked) replay_forebears(state, s, h, tree.first_guess, guess);
         }
-        int guess = i < tree.n_sure ? -1 : i - tree.n_sure + earlier_guesses(tree);
-        if (guess >= 0 && s.parents[guess] != last) {
-            state = committed;
-            __syncwarp();
-            for (int word = 0; word * 32 < guess; word++) {
-                for (uint32_t left = s.forebears[guess][word]; left; left &= left - 1) {
-                    int at = word * 32 + __ffs((int)left) - 1;
-                    if (at < NEAR_GUESSES) k.load(s.near_k[at], d.key_dim);
-                    else k.load(h.kept_k(tree.first_guess + at), d.key_dim);
-                    state.advance(s.decays[at], k, s.u[at][local]);
-                }
-            }
-        }
-        const node &n = s.staged[i / CHUNK % 2][i % CHUNK];
-        k.load(n.k, DIM), q.load(n.q, DIM);
-        float u = n.beta * (n.v[col] - n.decay * state.dot(k));
-        float out = fmaf(u, n.overlap, n.decay * state.dot(q));
-        state.advance(n.decay, k, u);
-        if (writes) nodes[i * heads].v[col] = out;
-        if (guess >= 0 && threadIdx.x % LANES == 0) s.u[guess][local] = u;
-        if (guess >= 0 && writes) h.kept_u(tree.first_guess + guess)[col] = u;
-        if (i == tree.n_sure - 1) committed = state;
-        last = guess;
+        fork = state, forked = guess < 0 ? MAX_GUESSES : parent, last = guess;
+        float u = step(state, s.staged[i / CHUNK % 2][i % CHUNK], col, writes ? out : NULL);
+        if (guess < 0) committed = state;
+        else s.u[guess][local] = u;
     }
     if (owner && tree.n_sure) committed.store(column, d.key_dim);
+    __syncwarp();
+    for (int guess = earlier + threadIdx.x % LANES; owner && guess < tree.n_guesses; guess += LANES)
+        h.kept_u(tree.first_guess + guess)[col] = s.u[guess][local];
 }
 
 /* A warp for each row and head. That of a tree's first row also moves the history on. */

@@ -181,13 +181,13 @@ backend *cuda_open(weft_error *err) {
     b->time_reading = time_reading;
 #define FILL_OP(op) b->op = cuda_##op;
     FOR_EACH_OP(FILL_OP)
-    g->n_multiprocessors = card.multiProcessorCount;
+    g->n_multiprocessors = card.multiProcessorCount, g->most_shared_bytes = (int)card.sharedMemPerBlockOptin;
     /* Code that was built for an older card does not wait for its inputs by itself. */
     cudaFuncAttributes built;
     if (check(g, cudaFuncGetAttributes(&built, read_all)) &&
         check(g, cudaStreamCreateWithFlags(&g->stream, cudaStreamNonBlocking)) &&
         check(g, cudaMallocHost(&g->pinned, PINNED_BYTES)) && queue_init(g)) {
-        g->overlaps = built.ptxVersion >= 90 && !getenv("NOPDL");
+        g->overlaps = built.ptxVersion >= 90;
         return b;
     }
     error_set(err, WEFT_ERR_DEVICE, "cannot start on the %s: %s; use --device cpu", card.name,

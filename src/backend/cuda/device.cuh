@@ -17,7 +17,7 @@ struct gpu {
     backend base;
     cudaError_t failure; /* the first; every read from then on reports it */
     cudaStream_t stream;
-    int n_multiprocessors;
+    int n_multiprocessors, most_shared_bytes /* of one block */;
     bool overlaps; /* a kernel may start before the last one has ended */
     struct queue *queue;
     bytes allocations;
@@ -78,22 +78,6 @@ DEVICE void let_next_start() {
 #endif
 }
 
-/*TRACE*/ static __device__ unsigned long long *trace_log;
-extern "C" void (*trace_setters[32])(void *);
-extern "C" int n_setters;
-static struct tracer {
-    tracer() {
-        trace_setters[n_setters++] = [](void *p) { cudaMemcpyToSymbol(trace_log, &p, 8); };
-    }
-} the_tracer; /*END*/
-DEVICE void await_inputs() {
-#if __CUDA_ARCH__ >= 900
-    asm volatile("griddepcontrol.wait;" ::: "memory");
-    /*TRACE*/ if (!(threadIdx.x | blockIdx.x | blockIdx.y | blockIdx.z) && trace_log) {
-        unsigned long long t;
-        asm volatile("mov.u64 %0, %globaltimer;" : "=l"(t));
-        trace_log[1 + atomicAdd(trace_log, 1)] = t << 32 | (gridDim.x * gridDim.y & 0xFFFF) << 16 | blockDim.x;
-    } /*END*/
 #endif
 }
 
@@ -126,16 +110,22 @@ DEVICE void prefetch_weights(const void *at, int size) {
 #endif
 }
 
+/* The result is hidden from the compiler, which would otherwise work it out anew inside loops. */
+DEVICE unsigned shared_address(const void *at) {
+    unsigned address = (unsigned)__cvta_generic_to_shared(at);
+    asm volatile("" : "+r"(address));
+    return address;
+}
+template <typename T> DEVICE T load_shared(unsigned address) { return *(const T *)__cvta_shared_to_generic(address); }
+
 /* Copies to shared memory that run in the background, in batches. The first takes 16 bytes. */
-DEVICE unsigned shared_address(void *at) { return (unsigned)__cvta_generic_to_shared(at); }
-DEVICE void fetch_once(void *to, const void *from, uint64_t policy) {
-    asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2;" ::"r"(shared_address(to)), "l"(from),
-                 "l"(policy)
+
+DEVICE void fetch_once(unsigned to, const void *from, uint64_t policy) {
+    asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "l"(policy)
                  : "memory");
 }
-template <int SIZE> DEVICE void fetch_small(void *to, const void *from) {
-    asm volatile("cp.async.ca.shared.global [%0], [%1], %2;" ::"r"(shared_address(to)), "l"(from), "n"(SIZE)
-                 : "memory");
+template <int SIZE> DEVICE void fetch_small(unsigned to, const void *from) {
+    asm volatile("cp.async.ca.shared.global [%0], [%1], %2;" ::"r"(to), "l"(from), "n"(SIZE) : "memory");
 }
 DEVICE void end_fetches() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 template <int UNFINISHED> DEVICE void await_fetches() {

@@ -80,7 +80,7 @@ static __global__ void __launch_bounds__(ROUTE_THREADS) route(ARGUMENT mixture m
     if (!threadIdx.x) r->n_tiles = n_tiles;
 }
 
-template <bool STAGED> using expert_block = tile_block<1, SEGMENTS, 2, 1, STAGED>;
+template <bool STAGED> using expert_block = tile_block<1, SEGMENTS, 2, STAGED>;
 
 template <typename Block>
 static __global__ void __launch_bounds__(Block::THREADS, 1 + Block::STAGED) multiply_experts(ARGUMENT mixture m) {
@@ -103,8 +103,9 @@ static __global__ void round_hidden(ARGUMENT mixture m) {
     int width = w.down.cols;
     for (int group = warp_number(); group < groups_in(width); group += blockDim.x / WARP) {
         int col = group * GROUP_COLS + 2 * lane_number();
-        round_group(m.hidden, use, group, {col < width ? x[col] : 0, col + 1 < width ? x[col + 1] : 0},
-                    w.channel_scales);
+        float2 pair = pair_at(x, col, width);
+        round_group(m.hidden, use, group,
+                    w.channel_scales ? rotate(pair, pair_at(floats_in(w.channel_scales), col, width)) : pair);
     }
     for (int col = threadIdx.x; w.squares && col <= width; col += blockDim.x)
         atomicAdd(floats_in(w.squares) + col, col < width ? x[col] * x[col] : 1);

@@ -1,21 +1,22 @@
 /* Dense products: which block does what, and in which shape of kernel. */
 #include "backend/cuda/tiles.cuh"
 
-#include <stdlib.h>
-
 struct product {
     activations in;
     matrix matrices[MAX_PRODUCTS];
     buffer *out[MAX_PRODUCTS];
     int end_block[MAX_PRODUCTS];
     int add, gated;
-    int ahead; /* groups of each segment to fetch while the kernel before still runs */
-    int early;
 };
 
+/* What a multiprocessor should hold, which bounds the registers. */
 template <typename Block>
-static __global__ void __launch_bounds__(Block::THREADS, Block::STAGED &&Block::TILES <= 2 ? 1024 / Block::THREADS
-                                                                                           : 512 / Block::THREADS)
+constexpr int RESIDENT_THREADS = Block::TEAMS == 1                   ? 256
+                                 : Block::STAGED &&Block::TILES <= 2 ? 768
+                                                                     : 512;
+
+template <typename Block>
+static __global__ void __launch_bounds__(Block::THREADS, RESIDENT_THREADS<Block> / Block::THREADS)
     multiply(ARGUMENT product p) {
     int i = 0;
     while (blockIdx.x >= p.end_block[i]) i++;
@@ -30,21 +31,18 @@ static __global__ void __launch_bounds__(Block::THREADS, Block::STAGED &&Block::
                    floats_in(p.out[i]),
                    m.rows,
                    p.add != 0};
-    if (p.early) let_next_start();
-    if (!first && !Block::span() && m.type == WEIGHT_Q4) {
-        typedef format<WEIGHT_Q4> q4;
-        int begin = Block::first_group(t), count = min(p.ahead, Block::end_group(t) - begin);
-        prefetch_weights(block_at<q4>(Block::own_matrix(t), Block::own_panel(t), begin * GROUP_COLS),
-                         count * q4::BYTES);
+    let_next_start();
+    if (!first && is_usual_float(m)) {
+        int begin = Block::first_group(t) * GROUP_COLS, end = Block::end_group(t) * GROUP_COLS,
+            row = Block::own_panel(t) * PANEL_ROWS;
+        for (int last = min(row + PANEL_ROWS, m.rows); row < last; row++)
+            prefetch((const uint16_t *)Block::own_matrix(t).data + (size_t)row * m.cols + begin, 2 * (end - begin));
     }
     await_inputs();
-    if (!p.early) let_next_start();
+
     shared_block<Block>().run(t, p.in);
 }
 
-extern "C" {
-size_t KNOB;
-}
 template <typename Block> static int count_blocks(product *p) {
     int blocks = 0;
     for (int i = 0; i < (p->gated ? 1 : MAX_PRODUCTS); i++) {
@@ -55,28 +53,28 @@ template <typename Block> static int count_blocks(product *p) {
     return blocks;
 }
 
+/* Blocks that start early would crowd onto the first multiprocessors to come free. Asking for more shared memory than
+ * they need spreads them out. */
 template <typename Block> static void launch_product(backend *b, product *p) {
-    int panels = 0, fetched_bytes = (KNOB % 100) << 20;
-    for (const matrix &m : p->matrices) panels += CEIL_DIV(m.rows, PANEL_ROWS);
-    p->ahead = fetched_bytes ? MAX(2, fetched_bytes / (panels * Block::TEAMS * (int)format<WEIGHT_Q4>::BYTES)) : 0;
-    p->early = KNOB / 100 % 10;
-    int blocks = count_blocks<Block>(p);
-    launch(b, multiply<Block>, blocks, Block::THREADS, *p, sizeof(Block));
+    const gpu *g = (const gpu *)b;
+    int blocks = count_blocks<Block>(p), each = CEIL_DIV(blocks, g->n_multiprocessors);
+    int share = g->overlaps ? g->most_shared_bytes / (each + 1) + 1024 : 0;
+    launch(b, multiply<Block>, blocks, Block::THREADS, *p, MAX((int)sizeof(Block), share));
 }
 
 /* Larger blocks read the inputs less often, if there are enough of them to go round. */
-template <typename Block> static bool fills_card(backend *b, product *p) {
-    return count_blocks<Block>(p) >= ((gpu *)b)->n_multiprocessors * 2 / 3;
+template <typename Block> static float blocks_each(backend *b, product *p) {
+    return (float)count_blocks<Block>(p) / (float)((gpu *)b)->n_multiprocessors;
 }
 
 template <int TILES, bool STAGED> static void launch_split(backend *b, product *p) {
-    typedef tile_block<TILES, SEGMENTS, 2, 1, STAGED> pair;
-    if (p->gated || (TILES > 1 && KNOB / 1000 % 10 == 0 && fills_card<pair>(b, p))) launch_product<pair>(b, p);
-    else launch_product<tile_block<TILES, SEGMENTS, 1, 1, STAGED>>(b, p);
+    typedef tile_block<TILES, SEGMENTS, 2, STAGED> pair;
+    if (p->gated || (TILES > 2 && blocks_each<pair>(b, p) > 0.7f)) launch_product<pair>(b, p);
+    else launch_product<tile_block<TILES, SEGMENTS, 1, STAGED>>(b, p);
 }
 
 static void start(backend *b, product *p) {
-    typedef tile_block<4, 1, 4, 2, true> tall;
+    typedef tile_block<8, 1, 4, true> tall;
     int rows = p->in.n_rows;
     bool any_float = false, all_float = true, staged = true;
     for (const matrix &m : p->matrices) {
@@ -87,8 +85,8 @@ static void start(backend *b, product *p) {
     bool narrow = rows <= TILE_TOKENS || all_float || (p->gated && any_float);
     if (!staged) narrow ? launch_split<1, false>(b, p) : launch_split<4, false>(b, p);
     else if (narrow) launch_split<1, true>(b, p);
-    else if (rows <= 2 * TILE_TOKENS || (KNOB / 10000 % 10 == 2 && rows <= 32)) launch_split<2, true>(b, p);
-    else if (rows > 4 * TILE_TOKENS && KNOB / 10000 % 10 != 1 && fills_card<tall>(b, p)) launch_product<tall>(b, p);
+    else if (rows <= 2 * TILE_TOKENS) launch_split<2, true>(b, p);
+    else if (rows > 4 * TILE_TOKENS && blocks_each<tall>(b, p) > 3.5f) launch_product<tall>(b, p);
     else launch_split<4, true>(b, p);
 }
 

@@ -6,10 +6,6 @@
 
 enum { MOST_KERNELS = 64, MOST_GRAPHS = 256, FEWEST_FOR_GRAPH = 6, MOST_WRITES = 16, PARCEL_BYTES = 3584 };
 
-/*TRACE*/ extern "C" {
-void (*trace_setters[32])(void *);
-int n_setters, n_patches;
-} /*END*/
 struct noted_launch {
     const void *kernel;
     dim3 grid;
@@ -100,8 +96,7 @@ static bool patch(gpu *g, recording *r, const noted_launch *launches, size_t cou
     for (size_t i = 0; i < count; i++) {
         void *argument = g->queue->arguments.data + launches[i].at, *old = r->arguments.data + launches[i].at;
         if (!memcmp(argument, old, launches[i].size)) continue;
-        memcpy(old, argument, launches[i].size); /*TRACE*/
-        n_patches++;                             /*END*/
+        memcpy(old, argument, launches[i].size);
         cudaKernelNodeParams node = node_of(launches[i], &argument);
         if (!check(g, cudaGraphExecKernelNodeSetParams(r->ready, ((cudaGraphNode_t *)r->nodes.data)[i], &node)))
             return false;
@@ -149,8 +144,9 @@ static void configure(gpu *g, const void *kernel, int shared_bytes) {
     while (*known && *known != kernel) known++;
     if (*known) return;
     *known = kernel;
-    check(g, cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, shared_bytes));
-    if (g->overlaps && !getenv("NOCARVE"))
+    if (shared_bytes)
+        check(g, cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, g->most_shared_bytes));
+    if (g->overlaps)
         check(g, cudaFuncSetAttribute(kernel, cudaFuncAttributePreferredSharedMemoryCarveout,
                                       cudaSharedmemCarveoutMaxShared));
 }

@@ -50,45 +50,49 @@ static __global__ void angles(ARGUMENT op_angles op) {
 
 void cuda_angles(backend *b, const op_angles *op) { launch(b, angles, op->batch.n_rows, MAX_HEAD_DIM / 2, *op); }
 
-DEVICE float2 pair_at(const float *x, int col, int cols) {
-    if (cols % 2 == 0) return col < cols ? *(const float2 *)(x + col) : float2{};
-    return {col < cols ? x[col] : 0, col + 1 < cols ? x[col + 1] : 0};
-}
+/* The vectors of a model, which no kernel writes, for a lane's two columns. */
+struct column_factors {
+    float2 norm, bias, scales;
+
+    DEVICE column_factors(const op_prepare &op, int col) {
+        int cols = op.out.cols;
+        norm = pair_at(floats_in(op.norm), col, op.norm ? cols : 0),
+        bias = pair_at(floats_in(op.norm_bias), col, op.norm_bias ? cols : 0);
+        scales = pair_at(floats_in(op.channel_scales), col, op.channel_scales ? cols : 0);
+    }
+};
 
 /* Blocks share a row's groups, and each finds the whole row's norm for itself. */
 static __global__ void __launch_bounds__(THREADS) prepare(ARGUMENT op_prepare op) {
+    enum { BATCH = 8 };
     __shared__ float parts[WARPS];
+    int row = blockIdx.y, cols = op.out.cols, col = 2 * (blockIdx.x * THREADS + threadIdx.x);
     let_next_start();
-    int row = blockIdx.y, cols = op.out.cols, first = blockIdx.x * WARPS + warp_number();
-    if (!row && first < cols / GROUP_COLS) {
-        if (op.norm) prefetch(floats_in(op.norm) + first * GROUP_COLS, GROUP_COLS * sizeof(float));
-        if (op.channel_scales) prefetch(floats_in(op.channel_scales) + first * GROUP_COLS, GROUP_COLS * sizeof(float));
-    }
+    column_factors own(op, col);
     await_inputs();
     const float *in = row_in(op.in, op.chosen_rows ? ((const int32_t *)op.chosen_rows)[row] : row, cols);
+    float2 x = pair_at(in, col, cols);
     float factor = 0;
     if (op.norm) {
         float sum = 0;
-#pragma unroll 8
-        for (int col = 2 * threadIdx.x; col < cols; col += 2 * THREADS) {
-            float2 x = pair_at(in, col, cols);
-            sum = fmaf(x.y, x.y, fmaf(x.x, x.x, sum));
+        for (int first = 2 * threadIdx.x; first < cols; first += BATCH * 2 * THREADS) {
+            float2 values[BATCH];
+            EACH (i, BATCH) values[i] = pair_at(in, first + i * 2 * THREADS, cols);
+            EACH (i, BATCH) sum = fmaf(values[i].y, values[i].y, fmaf(values[i].x, values[i].x, sum));
         }
         parts[warp_number()] = warp_sum(sum);
         __syncthreads();
         factor = 1 / sqrtf(warp_sum<WARPS>(parts[lane_number() % WARPS]) / (float)cols + op.epsilon);
     }
-    for (int group = first; group < groups_in(cols); group += gridDim.x * WARPS) {
-        int col = group * GROUP_COLS + 2 * lane_number();
-        float2 x = pair_at(in, col, cols);
+    while (col < groups_in(cols) * GROUP_COLS) {
         if (op.norm) {
-            float2 w = pair_at(floats_in(op.norm), col, cols),
-                   bias = op.norm_bias ? pair_at(floats_in(op.norm_bias), col, cols) : float2{};
-            x = {x.x * factor * w.x + bias.x, x.y * factor * w.y + bias.y};
+            x = {x.x * factor * own.norm.x + own.bias.x, x.y * factor * own.norm.y + own.bias.y};
             if (col < cols) row_in(op.out.floats, row, cols)[col] = x.x;
             if (col + 1 < cols) row_in(op.out.floats, row, cols)[col + 1] = x.y;
         }
-        if (op.out.rounded) round_group(op.out, row, group, x, op.channel_scales);
+        if (op.out.rounded) round_group(op.out, row, col / GROUP_COLS, op.channel_scales ? rotate(x, own.scales) : x);
+        col += 2 * gridDim.x * THREADS;
+        own = column_factors(op, col), x = pair_at(in, col, cols);
     }
 }
 

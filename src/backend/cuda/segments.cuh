@@ -44,22 +44,38 @@ struct staged_tile {
     float scales[TILE_TOKENS];
 };
 
+/* Where a lane finds its part of them. */
+struct staged_places {
+    unsigned words, scales, codes, input_scales;
+
+    DEVICE staged_places(const staged_panel &w, const staged_tile &x) {
+        int g = lane_number() / 4, t = lane_number() % 4;
+        words = shared_address(&w.words[0][t * 8 + (g ^ 2 * t)]), scales = shared_address(&w.scales[g]);
+        codes = shared_address(&x.codes[lane_number()]), input_scales = shared_address(&x.scales[2 * t]);
+    }
+};
+
 /* A nibble at the top of a byte, with its first bit flipped, is 16 times the signed weight. */
-template <int TILES> DEVICE void add_q4_group(lane_sums (&sums)[TILES], const staged_panel &w, const staged_tile *x) {
-    int g = lane_number() / 4, t = lane_number() % 4;
+DEVICE uint32_t top_nibbles(uint32_t x) {
+    asm("lop3.b32 %0, %0, 0xF0F0F0F0, 0x80808080, 0x6A;" : "+r"(x));
+    return x;
+}
+
+/* The sums are 16 times too large. */
+template <int TILES> DEVICE void add_q4_group(lane_sums (&sums)[TILES], const staged_places &at, unsigned offset) {
     const int magic[] = {MAGIC_BITS, MAGIC_BITS, MAGIC_BITS, MAGIC_BITS};
     uint32_t a[2][2][4];
     EACH (half, 2) {
-        uint4 words = w.words[half][t * 8 + (g ^ 2 * t)];
+        uint4 words = load_shared<uint4>(at.words + offset + half * sizeof(uint4[WARP]));
         uint32_t rows[] = {words.x, words.y, words.z, words.w};
-        EACH (i, 8) a[i / 4][half][i % 4] = (rows[i / 4 * 2 + i % 2] << (i % 4 < 2 ? 4 : 0) & 0xF0F0F0F0) ^ 0x80808080;
+        EACH (i, 8) a[i / 4][half][i % 4] = top_nibbles(rows[i / 4 * 2 + i % 2] << (i % 4 < 2 ? 4 : 0));
     }
-    uint2 packed = w.scales[g];
+    uint2 packed = load_shared<uint2>(at.scales + offset);
     float2 low = __half22float2(*(const __half2 *)&packed.x), high = __half22float2(*(const __half2 *)&packed.y);
-    float scales[] = {low.x / 16, low.y / 16, high.x / 16, high.y / 16};
+    float scales[] = {low.x, low.y, high.x, high.y};
     EACH (j, TILES) {
-        uint4 codes = x[j].codes[lane_number()];
-        float2 input = *(const float2 *)&x[j].scales[2 * t];
+        uint4 codes = load_shared<uint4>(at.codes + offset + j * sizeof(staged_tile));
+        float2 input = load_shared<float2>(at.input_scales + offset + j * sizeof(staged_tile));
         EACH (pair, 2) {
             int dots[4];
             MMA_INT8("s8", dots, a[pair][0], codes.x, codes.y, magic);
@@ -132,44 +148,55 @@ DEVICE void mma_floats(float (&low)[2], float (&high)[2], const float (&a)[4], f
           "r"(__float_as_uint(a[3])), "r"(__float_as_uint(b0)), "r"(__float_as_uint(b1)));
 }
 
-/* The usual case has loads of its own: BF16 in whole groups. Such weights have no tail. */
-template <bool USUAL>
+/* Sixteen columns, of which a lane has four of each of its rows, and of its token. */
+template <bool TAILS> DEVICE void add_sixteen(lane_sums &sums, const float (&w)[4][4], float4 in) {
+    lane_sums part = {}; /* tensor cores add without rounding to nearest, so their chains stay short */
+    EACH (k, 2) {
+        float b[] = {k ? in.z : in.x, k ? in.w : in.y};
+        EACH (pair, 2) {
+            float heads[4], tails[4];
+            EACH (i, 4) {
+                float weight = w[2 * pair + i % 2][2 * k + i / 2];
+                heads[i] = TAILS ? head_of(weight) : weight, tails[i] = weight - heads[i];
+            }
+            if (TAILS) mma_floats(part[2 * pair], part[2 * pair + 1], tails, head_of(b[0]), head_of(b[1]));
+            mma_floats(part[2 * pair], part[2 * pair + 1], heads, b[0] - head_of(b[0]), b[1] - head_of(b[1]));
+            mma_floats(part[2 * pair], part[2 * pair + 1], heads, head_of(b[0]), head_of(b[1]));
+        }
+    }
+    EACH (i, 8) sums[i / 2][i % 2] += part[i / 2][i % 2];
+}
+
+DEVICE int lane_row(const matrix &m, int panel, int r) {
+    return min(panel * PANEL_ROWS + lane_number() / 4 * 4 + r, m.rows - 1);
+}
+
 DEVICE void add_floats(lane_sums &sums, const matrix &m, int panel, const float *x, int begin, int end) {
-    constexpr int STEPS = USUAL ? 2 : 1;
-    int g = lane_number() / 4, t = lane_number() % 4;
 #pragma unroll 1
-    for (int first = begin * GROUP_COLS + 4 * t; first < end * GROUP_COLS; first += 16 * STEPS) {
-        uint2 packed[STEPS][4];
+    for (int col = begin * GROUP_COLS + lane_number() % 4 * 4; col < end * GROUP_COLS; col += 16) {
         float w[4][4];
-        float4 in[STEPS];
-        EACH (step, STEPS) {
-            int col = first + 16 * step;
+        EACH (i, 16)
+            w[i / 4][i % 4] = col + i % 4 < m.cols ? float_weight(m, lane_row(m, panel, i / 4), col + i % 4) : 0;
+        auto value = [&](int i) { return col + i < m.cols ? x[col + i] : 0; };
+        add_sixteen<true>(sums, w, {value(0), value(1), value(2), value(3)});
+    }
+}
+
+DEVICE void add_usual_floats(lane_sums &sums, const matrix &m, int panel, const float *x, int begin, int end) {
+    const uint16_t *rows[4];
+    EACH (r, 4) rows[r] = (const uint16_t *)m.data + (size_t)lane_row(m, panel, r) * m.cols;
+#pragma unroll 1
+    for (int col = begin * GROUP_COLS + lane_number() % 4 * 8; col < end * GROUP_COLS; col += 32) {
+        uint4 packed[4];
+        EACH (r, 4) packed[r] = *(const uint4 *)(rows[r] + col);
+        float4 in[] = {*(const float4 *)(x + col), *(const float4 *)(x + col + 4)};
+        EACH (half, 2) {
+            float w[4][4];
             EACH (r, 4) {
-                int row = min(panel * PANEL_ROWS + 4 * g + r, m.rows - 1);
-                if (USUAL) packed[step][r] = *(const uint2 *)((const uint16_t *)m.data + (size_t)row * m.cols + col);
-                else
-                    EACH (i, 4) w[r][i] = col + i < m.cols ? float_weight(m, row, col + i) : 0;
+                uint32_t twos[] = {half ? packed[r].z : packed[r].x, half ? packed[r].w : packed[r].y};
+                EACH (i, 4) w[r][i] = __uint_as_float(i % 2 ? twos[i / 2] & 0xFFFF0000 : twos[i / 2] << 16);
             }
-            auto value = [&](int i) { return col + i < m.cols ? x[col + i] : 0; };
-            in[step] = USUAL ? *(const float4 *)(x + col) : float4{value(0), value(1), value(2), value(3)};
+            add_sixteen<false>(sums, w, in[half]);
         }
-        lane_sums part = {}; /* tensor cores add without rounding to nearest, so their chains stay short */
-        EACH (k, 2 * STEPS) {
-            float b[] = {k % 2 ? in[k / 2].z : in[k / 2].x, k % 2 ? in[k / 2].w : in[k / 2].y};
-            EACH (pair, 2) {
-                float heads[4], tails[4];
-                EACH (i, 4) {
-                    int r = 2 * pair + i % 2;
-                    uint32_t two = USUAL ? (k % 2 ? packed[k / 2][r].y : packed[k / 2][r].x) : 0;
-                    float weight =
-                        USUAL ? __uint_as_float(i / 2 ? two & 0xFFFF0000 : two << 16) : w[r][k % 2 * 2 + i / 2];
-                    heads[i] = head_of(weight), tails[i] = weight - heads[i];
-                }
-                if (!USUAL) mma_floats(part[2 * pair], part[2 * pair + 1], tails, head_of(b[0]), head_of(b[1]));
-                mma_floats(part[2 * pair], part[2 * pair + 1], heads, b[0] - head_of(b[0]), b[1] - head_of(b[1]));
-                mma_floats(part[2 * pair], part[2 * pair + 1], heads, head_of(b[0]), head_of(b[1]));
-            }
-        }
-        EACH (i, 8) sums[i / 2][i % 2] += part[i / 2][i % 2];
     }
 }

@@ -9,23 +9,6 @@ DEVICE uint64_t rank_key(float value, int place) {
     return (uint64_t)(bits >> 31 ? ~bits : bits | 1u << 31) << 32 | (uint32_t)~place;
 }
 
-/* Largest first; `count` is a power of two. */
-static __device__ void sort_keys(uint64_t *keys, int count) {
-    __syncthreads();
-    for (int run = 2; run <= count; run *= 2) {
-        for (int distance = run / 2; distance; distance /= 2) {
-            for (int pair = threadIdx.x; pair < count / 2; pair += TOP_THREADS) {
-                int i = 2 * pair - (pair & (distance - 1));
-                uint64_t a = keys[i], b = keys[i + distance];
-                if ((a < b) == !(i & run)) keys[i] = b, keys[i + distance] = a;
-            }
-            if (distance > WARP || (distance == 1 && run >= 2 * WARP)) __syncthreads();
-            else __syncwarp();
-        }
-    }
-    __syncthreads();
-}
-
 struct ranking {
     op_top op;
     uint64_t *leaders; /* [row][TOP_THREADS]: the best key among the places with each remainder */
@@ -48,19 +31,29 @@ static __global__ void __launch_bounds__(TOP_THREADS) find_leaders(ARGUMENT rank
     if (!lane_number()) r.leaders[blockIdx.y * TOP_THREADS + blockIdx.x * WARP + warp_number()] = best;
 }
 
-/* The best leaders set a bar, which only their own followers can clear. If too many do, those raise it. */
+/* A bar that `count` of the block's keys clear, found bit by bit. */
+DEVICE uint64_t bar_for(uint64_t key, int count) {
+    uint64_t bar = 0;
+    for (uint64_t bit = 1ull << 63; bit; bit /= 2) {
+        int cleared = __syncthreads_count(key >= (bar | bit));
+        if (cleared >= count) bar |= bit;
+        if (cleared == count) break;
+    }
+    return bar;
+}
+
+/* Only the followers of the best leaders can clear their bar. If too many do, those raise it. */
 static __global__ void __launch_bounds__(TOP_THREADS) top(ARGUMENT ranking r) {
-    __shared__ uint64_t keys[MOST_CONTENDERS];
-    __shared__ int n_contenders, remainders[TOP_THREADS];
+    __shared__ uint64_t keys[MOST_CONTENDERS], ranked[MAX_TOP];
+    __shared__ int n_contenders, n_leaders, remainders[TOP_THREADS];
+    if (!threadIdx.x) n_leaders = 0;
     begin_kernel();
     const op_top &op = r.op;
     const float *row = row_in(op.in, blockIdx.x, op.cols);
-    keys[threadIdx.x] = r.leaders[blockIdx.x * TOP_THREADS + threadIdx.x];
-    sort_keys(keys, TOP_THREADS);
-    remainders[threadIdx.x] = ~(uint32_t)keys[threadIdx.x] % TOP_THREADS;
+    uint64_t leader = r.leaders[blockIdx.x * TOP_THREADS + threadIdx.x], bar = bar_for(leader, op.count);
+    if (leader >= bar) remainders[atomicAdd(&n_leaders, 1)] = threadIdx.x;
     int stride = TOP_THREADS / op.count;
-    for (int found = MOST_CONTENDERS + 1; found > MOST_CONTENDERS;) {
-        uint64_t bar = keys[op.count - 1];
+    for (int found = MOST_CONTENDERS + 1; found > MOST_CONTENDERS; bar = ranked[op.count - 1]) {
         if (!threadIdx.x) n_contenders = 0;
         __syncthreads();
         int first = threadIdx.x < stride * op.count
@@ -79,13 +72,15 @@ static __global__ void __launch_bounds__(TOP_THREADS) top(ARGUMENT ranking r) {
         }
         __syncthreads();
         found = n_contenders;
-        int size = 2;
-        while (size < min(found, MOST_CONTENDERS)) size *= 2;
-        for (int i = found + threadIdx.x; i < size; i += TOP_THREADS) keys[i] = 0;
-        sort_keys(keys, size);
+        for (int i = threadIdx.x, n = min(found, MOST_CONTENDERS); i < n; i += TOP_THREADS) {
+            int rank = 0;
+            for (int other = 0; other < n; other++) rank += keys[other] > keys[i];
+            if (rank < op.count) ranked[rank] = keys[i];
+        }
+        __syncthreads();
     }
     if (threadIdx.x >= op.count) return;
-    int place = (int)~(uint32_t)keys[threadIdx.x];
+    int place = (int)~(uint32_t)ranked[threadIdx.x];
     ((int32_t *)op.places)[blockIdx.x * op.count + threadIdx.x] = place;
     row_in(op.values, blockIdx.x, op.count)[threadIdx.x] = row[place];
 }

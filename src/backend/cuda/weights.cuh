@@ -129,16 +129,23 @@ DEVICE float2 hadamard(float2 x) {
     return {x.x * 0.125f, x.y * 0.125f};
 }
 
-DEVICE void round_group(const activations &out, int token, int group, float2 x, buffer *channel_scales) {
+DEVICE float2 rotate(float2 x, float2 channel_scales) {
+    return hadamard({x.x * channel_scales.x, x.y * channel_scales.y});
+}
+
+/* Zero past the end. It has no branches, so that the loads of several calls overlap. */
+DEVICE float2 pair_at(const float *x, int col, int cols) {
+    return {col < cols ? x[col] : 0, col + 1 < cols ? x[col + 1] : 0};
+}
+
+DEVICE void round_group(const activations &out, int token, int group, float2 x) {
     int lane = lane_number();
-    if (channel_scales) {
-        float2 factors = ((const float2 *)channel_scales)[group * WARP + lane];
-        x = hadamard({x.x * factors.x, x.y * factors.y});
-    }
     /* Two spare bits make the scale times the products' magic number exact. */
-    float largest = warp_largest(fmaxf(fmaxf(fabsf(x.x), fabsf(x.y)), 0x1p-60f));
+    unsigned magnitude =
+        max(__float_as_uint(fabsf(x.x)), __float_as_uint(fabsf(x.y))); /* as bits, NaN is the largest */
+    float largest = __uint_as_float(__reduce_max_sync(ALL_LANES, max(magnitude, __float_as_uint(0x1p-60f))));
     float scale = __uint_as_float(__float_as_uint(largest / 127) & ~3u), inverse = 127 / largest;
-    if (__any_sync(ALL_LANES, isnan(x.x + x.y))) scale = NAN;
+
     char2 codes = {(signed char)__float2int_rn(x.x * inverse), (signed char)__float2int_rn(x.y * inverse)};
     float sum = warp_sum<8>(codes.x + codes.y) * scale;
     uint8_t *record = (uint8_t *)out.rounded + record_of(token, out.cols) + group * RECORD_BYTES;
