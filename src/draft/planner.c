@@ -323,8 +323,12 @@ const char *planner_source_name(const planner *p, source s) {
 planner *planner_new(model *target, sampler *s, const planner_options *options, weft_error *err) {
     planner *p = malloc(sizeof *p);
     if (!p) return NULL_MEMORY(err);
-    *p = (planner){
-        .options = *options, .sampler = s, .recycler = recycler_new(), .rate = {1.2, 1}, .yield = {{3, 2}}, .depth = 4};
+    *p = (planner){.options = *options,
+                   .sampler = s,
+                   .recycler = recycler_new(),
+                   .rate = {1.2, 1},
+                   .yield = {{1.5, 1}},
+                   .depth = 4};
     costs_init(&p->costs, target);
     trust_init(&p->trust);
     if (p->recycler) return p;

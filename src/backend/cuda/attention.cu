@@ -1,9 +1,9 @@
 /* Attention over pages, for token trees.
  *
- * A block takes eight queries of one cache head through spans of absolute positions. Scores come from the tensor cores,
- * for which a page keeps its keys in order. Values are added with plain arithmetic, by one warp for each 32 positions,
- * in position order: there a weight of zero changes no bit, so a guess gets what it would get as a committed token.
- * Spans merge in order, in the block or, if several blocks share the spans, in a kernel of their own. */
+ * A block takes eight queries of one cache head through spans of absolute positions, on the tensor cores. Values are
+ * added 16 absolute positions at a time, and where those hold guesses they are gathered along each row's own path. So
+ * a guess gets the bits that it would get as a committed token. Spans merge in order: in the block or, if several
+ * blocks share the spans, in a kernel of their own. */
 #include "backend/cuda/device.cuh"
 
 #include <float.h>
@@ -16,12 +16,7 @@ enum {
     KEY_TILE = 16,
     GUESS_SLOTS = SPAN + 2 * KEY_TILE
 };
-enum {
-    NO_WEIGHT = SPAN + GUESS_SLOTS /* an entry of zeros */,
-    NEAR_PAGES = 16 /* hold a span and all guesses */,
-    PER_LANE = MAX_HEAD_DIM / WARP,
-    STORED_FLOATS = 16 << 20
-};
+enum { PER_LANE = MAX_HEAD_DIM / WARP, STORED_FLOATS = 16 << 20, BLOCKS_EACH = 2 /* multiprocessor */ };
 
 DEVICE __half *keys_in(const kv_layer &cache, int page, int head) {
     return (__half *)((char *)cache.first_page + page * cache.page_stride) + head * cache.head_dim * 2 * PAGE_TOKENS;
@@ -136,6 +131,7 @@ struct work_plan {
 struct query_tile {
     batch_tree tree;
     int head, first, count, group, first_span, end_span;
+    int end, slots_end; /* of the positions and the slots that any of them sees */
 
     DEVICE query_tile(const op_attend &op, int number) : group(op.n_query_heads / op.cache.n_heads) {
         const batch_tree *t = (const batch_tree *)op.batch.trees;
@@ -146,7 +142,9 @@ struct query_tile {
         count = min(QUERIES, tree.n_rows * group - first);
         int query = lane_number() % QUERIES;
         first_span = __reduce_min_sync(ALL_LANES, first_seen(op, query) / SPAN);
-        end_span = __reduce_max_sync(ALL_LANES, horizon(op, query).position / SPAN + 1);
+        batch_row last = horizon(op, query);
+        end = __reduce_max_sync(ALL_LANES, last.position + 1), slots_end = __reduce_max_sync(ALL_LANES, last.slot + 1);
+        end_span = CEIL_DIV(end, SPAN);
     }
     DEVICE int row(int query) const { return tree.first_row + (first + min(query, count - 1)) / group; }
     DEVICE int index(const op_attend &op, int query) const {
@@ -180,156 +178,148 @@ DEVICE float gate_of(const op_attend &op, int index, int i) {
 
 /* ---- One span ---- */
 
+enum { NEAR_PAGES = 16 }; /* hold a span and all guesses */
+
+/* Tensor cores take halves, so queries and weights go in as a head and a tail. The paddings spread the banks. */
 struct attention_memory {
-    __half queries[2][QUERIES][MAX_HEAD_DIM + 8]; /* each number's head and tail */
-    float weights[NO_WEIGHT + 1][QUERIES]; /* scores at first: by position, then by slot from the first guess's tile */
-    float sums[WARPS][2][MAX_HEAD_DIM];
+    __half queries[2][QUERIES][MAX_HEAD_DIM + 8], weights[2][QUERIES][SPAN + 16];
+    float scores[QUERIES][SPAN + GUESS_SLOTS + 4]; /* by position, then by slot from the first guess's tile */
     float largest[QUERIES], total[QUERIES];
-    const __half *values[NEAR_PAGES];    /* by the page's number, wrapped around */
-    int16_t parents[SPAN], places[SPAN]; /* of guesses: within the span if a query sees them there, else -1 */
-    int16_t entries[WARPS][SPAN + WARP]; /* the rows of `weights` that each warp adds */
+    const __half *pages[NEAR_PAGES]; /* by number, wrapped around */
+    uint8_t paths[QUERIES][SPAN];    /* the guess at each position */
+    int16_t parents[SPAN];
 };
 
-DEVICE void mma_halves(float (&d)[4], uint4 a, const __half *b) {
-    asm("mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
-        : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])
-        : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(*(const uint32_t *)b), "r"(*(const uint32_t *)(b + 8)));
+DEVICE void split(float x, __half *head, __half *tail) {
+    __half rounded = *head = to_half(x);
+    *tail = to_half(x - __half2float(rounded));
 }
 
-/* WIDTH is the head's width over 32, rounded up to a power of two. */
-template <int WIDTH> struct span_work {
+DEVICE void mma_halves(float (&d)[4], uint4 a, uint2 b) {
+    asm("mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
+        : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])
+        : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b.x), "r"(b.y));
+}
+
+/* Heads are up to 128 * PAIRS wide. Lane 4g + t gets, for queries 2t and 2t + 1, PAIRS pairs of elements. */
+template <int PAIRS> struct span_work {
+    typedef float sums[2][PAIRS][4]; /* of the weights' heads and tails; [2 * element + query] */
+
     const op_attend &op;
     const query_tile &t;
     attention_memory &s;
-    const int32_t *pages;
     int start;
 
-    DEVICE int guess_base() const { return t.tree.n_committed / KEY_TILE * KEY_TILE; }
-    DEVICE int guess_entry(int guess) const { return SPAN + t.tree.n_committed % KEY_TILE + guess; }
+    static DEVICE int first_element() { return threadIdx.x / 4 * 2 * PAIRS; }
 
-    DEVICE void score_tile(int slot, int entry) const {
-        int dim = op.cache.head_dim, g = lane_number() / 4, k = lane_number() % 4 * 2;
-        const uint4 *keys =
-            (const uint4 *)(keys_in(op.cache, pages[slot / PAGE_TOKENS], t.head) + slot % PAGE_TOKENS * dim);
-        uint4 a[2 * WIDTH];
-        float heads[4] = {}, tails[4] = {};
-        EACH (i, 2 * WIDTH) a[i] = 16 * i < dim ? keys[i * WARP + lane_number()] : uint4{};
-        EACH (i, 2 * WIDTH)
-            mma_halves(heads, a[i], &s.queries[0][g][16 * i + k]),
-                mma_halves(tails, a[i], &s.queries[1][g][16 * i + k]);
-        EACH (half, 2)
-            *(float2 *)&s.weights[entry + 8 * half + g][k] = {heads[2 * half] + tails[2 * half],
-                                                              heads[2 * half + 1] + tails[2 * half + 1]};
+    DEVICE const __half *page_of(unsigned slot) const {
+        const __half *page = s.pages[slot / PAGE_TOKENS % NEAR_PAGES];
+        __builtin_assume(__isGlobal(page));
+        return page;
     }
 
-    /* A warp for each query. Its guesses' scores go to their positions, and their weights come back to their slots. */
-    DEVICE void weigh(batch_row last, int first_seen, int n_guesses) const {
-        int query = warp_number(), lane = lane_number(), committed = t.tree.n_committed, path[SPAN / WARP];
+    DEVICE void score_tile(unsigned slot, int entry) const {
+        int dim = op.cache.head_dim, g = lane_number() / 4, k = lane_number() % 4 * 2;
+        const uint4 *keys = (const uint4 *)(page_of(slot) + slot % PAGE_TOKENS * dim);
+        uint4 a[8 * PAIRS];
+        float parts[2][4] = {};
+        EACH (i, 8 * PAIRS) a[i] = 16 * i < dim ? keys[i * WARP + lane_number()] : uint4{};
+        EACH (i, 8 * PAIRS)
+            EACH (part, 2) {
+                const uint32_t *b = (const uint32_t *)&s.queries[part][g][16 * i + k];
+                mma_halves(parts[part], a[i], {b[0], b[4]});
+            }
+        EACH (i, 4) s.scores[k + i % 2][entry + i / 2 * 8 + g] = parts[0][i] + parts[1][i];
+    }
+
+    /* A warp for each query. Weights are scaled up, away from the halves that have few bits. */
+    DEVICE void weigh(batch_row last, int first_seen) const {
+        int query = warp_number(), lane = lane_number(), committed = t.tree.n_committed;
         float x[SPAN / WARP], largest = -INFINITY, total = 0;
-        EACH (i, SPAN / WARP) path[i] = -1;
-        for (int guess = last.slot - committed, at = last.position - start; guess >= 0 && at >= 0;
+        ((uint2 *)s.paths[query])[lane] = {};
+        __syncwarp();
+        for (int guess = last.slot - committed, at = last.position - start; !lane && guess >= 0 && at >= 0;
              guess = s.parents[guess], at--)
-            EACH (i, SPAN / WARP)
-                if (at == i * WARP + lane) path[i] = guess;
+            if (at < SPAN) s.paths[query][at] = (uint8_t)guess;
+        __syncwarp();
         EACH (i, SPAN / WARP) {
-            int at = i * WARP + lane;
-            bool seen = start + at >= first_seen && start + at <= last.position;
-            x[i] = seen ? s.weights[path[i] >= 0 ? guess_entry(path[i]) : at][query] : -INFINITY;
+            int at = i * WARP + lane,
+                entry = start + at < committed ? at : SPAN + committed % KEY_TILE + s.paths[query][at];
+            x[i] = start + at >= first_seen && start + at <= last.position ? s.scores[query][entry] : -INFINITY;
             largest = fmaxf(largest, x[i]);
         }
         largest = warp_largest(largest);
-        for (int guess = lane; guess < n_guesses; guess += WARP) s.weights[guess_entry(guess)][query] = 0;
-        __syncwarp();
         EACH (i, SPAN / WARP) {
-            float weight = x[i] == -INFINITY ? 0 : __expf(x[i] - largest);
-            total += s.weights[path[i] >= 0 ? guess_entry(path[i]) : i * WARP + lane][query] = weight;
-            if (path[i] >= 0) s.places[path[i]] = (int16_t)(i * WARP + lane);
+            float weight = x[i] == -INFINITY ? 0 : __expf(x[i] - largest) * 1024;
+            split(weight, &s.weights[0][query][i * WARP + lane], &s.weights[1][query][i * WARP + lane]);
+            total += weight;
         }
         total = warp_sum(total);
         if (!lane) s.largest[query] = largest, s.total[query] = total;
     }
 
-    /* Parents come before their children, so along any path slot order is position order. */
-    DEVICE int list_entries(int end, int n_guesses) const {
-        int16_t *entries = s.entries[warp_number()];
-        int count = max(0, min(WARP, end - start - WARP * warp_number())), lane = lane_number();
-        entries[lane] = (int16_t)threadIdx.x;
-        __syncwarp();
-        for (int guess = lane; guess - lane < n_guesses; guess += WARP) {
-            bool here = guess < n_guesses && s.places[guess] >> 5 == warp_number();
-            unsigned lanes = __ballot_sync(ALL_LANES, here);
-            if (here) entries[count + __popc(lanes & ((1u << lane) - 1))] = (int16_t)guess_entry(guess);
-            count += __popc(lanes);
-        }
-        __syncwarp();
-        return count;
-    }
+    struct __align__(4 * PAIRS) piece {
+        uint32_t pairs[PAIRS];
+    };
 
-    template <int COUNT> DEVICE void add_values(float (&sums)[QUERIES][WIDTH], int n_entries) const {
-        constexpr int BATCH = WIDTH > 4 ? 16 : 8;
-        struct __align__(2 * WIDTH) piece {
-            uint32_t pairs[WIDTH / 2];
-        };
-        const int16_t *entries = s.entries[warp_number()];
-        int dim = op.cache.head_dim, col = min(lane_number() * WIDTH, dim - WIDTH);
-        for (int first = 0; first < n_entries; first += BATCH) {
-            piece values[BATCH];
-            EACH (i, BATCH) {
-                unsigned entry = entries[min(first + i, n_entries - 1)],
-                         slot = entry + (entry < SPAN ? start : guess_base() - SPAN);
-                const __half *at = s.values[slot / PAGE_TOKENS % NEAR_PAGES] + slot % PAGE_TOKENS * dim + col;
-                __builtin_assume(__isGlobal(at));
-                values[i] = *(const piece *)at;
-            }
-            EACH (i, BATCH) {
-                const float4 *row = (const float4 *)s.weights[first + i < n_entries ? entries[first + i] : NO_WEIGHT];
-                float4 low = row[0], high = COUNT > 4 ? row[1] : low;
-                float weights[] = {low.x, low.y, low.z, low.w, high.x, high.y, high.z, high.w};
-                EACH (k, WIDTH) {
-                    float value = __half2float(__ushort_as_half(values[i].pairs[k / 2] >> k % 2 * 16));
-                    EACH (q, COUNT) sums[q][k] = fmaf(weights[q], value, sums[q][k]);
-                }
-            }
-        }
-    }
-
-    /* A place for each element at which neither lanes that write nor lanes that read share a bank. */
-    static DEVICE unsigned spread(unsigned i) { return i ^ i / WARP; }
-
-    /* Thread i gets element i of each query's weighted values. */
-    DEVICE void run(float (&out)[QUERIES], batch_row last, int first_seen) const {
-        int committed = t.tree.n_committed, slots_end = t.horizon(op, QUERIES - 1).slot + 1;
-        int end = min(min(committed, slots_end), start + SPAN),
-            n_guesses = start + SPAN > committed ? max(0, slots_end - committed) : 0;
+    DEVICE piece load_piece(unsigned slot) const {
         int dim = op.cache.head_dim;
-        int page = min(start, committed) / PAGE_TOKENS + threadIdx.x;
-        if (threadIdx.x < NEAR_PAGES && page * PAGE_TOKENS < slots_end)
-            s.values[page % NEAR_PAGES] = values_in(op.cache, pages[page], t.head);
-        s.places[threadIdx.x] = -1;
-        for (int slot = start + KEY_TILE * warp_number(); slot < end; slot += KEY_TILE * WARPS)
-            score_tile(slot, slot - start);
-        for (int slot = guess_base() + KEY_TILE * (WARPS - 1 - warp_number()); n_guesses && slot < slots_end;
-             slot += KEY_TILE * WARPS)
-            score_tile(slot, SPAN + slot - guess_base());
-        __syncthreads();
-        weigh(last, first_seen, n_guesses);
-        __syncthreads();
-        float sums[QUERIES][WIDTH] = {};
-        int n_entries = list_entries(end, n_guesses);
-        t.count > 4 ? add_values<QUERIES>(sums, n_entries) : add_values<4>(sums, n_entries);
-        UNROLL for (int q = 0; q < QUERIES; q += 2) {
-            if (q >= t.count) break;
-            EACH (k, 2 * WIDTH)
-                s.sums[warp_number()][k / WIDTH][spread(lane_number() * WIDTH + k % WIDTH)] =
-                    sums[q + k / WIDTH][k % WIDTH];
-            __syncthreads();
-            EACH (k, 2) {
-                out[q + k] = 0;
-                if (threadIdx.x < dim)
-                    EACH (w, WARPS) out[q + k] += s.sums[w][k][spread(threadIdx.x)];
-            }
-            __syncthreads();
+        return *(const piece *)(page_of(slot) + (PAGE_TOKENS + slot % PAGE_TOKENS) * dim +
+                                min(first_element(), dim - 2 * PAIRS));
+    }
+
+    /* The lane's four positions from `at` on. Cached values are finite, so a weight of zero changes no bit. */
+    DEVICE void add_pieces(sums &out, const piece (&v)[4], int at, bool wanted) const {
+        EACH (part, 2) {
+            uint2 b = wanted ? *(const uint2 *)&s.weights[part][lane_number() / 4][at] : uint2{};
+            EACH (i, PAIRS)
+                mma_halves(out[part][i],
+                           {__byte_perm(v[0].pairs[i], v[1].pairs[i], 0x5410),
+                            __byte_perm(v[0].pairs[i], v[1].pairs[i], 0x7632),
+                            __byte_perm(v[2].pairs[i], v[3].pairs[i], 0x5410),
+                            __byte_perm(v[2].pairs[i], v[3].pairs[i], 0x7632)},
+                           b);
         }
+    }
+
+    DEVICE void add_values(sums &out, int end) const {
+        constexpr int BATCH = PAGE_TOKENS / KEY_TILE;
+        int committed = t.tree.n_committed, own = lane_number() % 4 * 4;
+        int shared_end =
+            end <= committed ? ROUND_UP(end - start, KEY_TILE) : max(0, committed - start) / KEY_TILE * KEY_TILE;
+#pragma unroll 2
+        for (int first = 0; first < shared_end; first += PAGE_TOKENS) {
+            piece v[BATCH][4];
+            EACH (i, 4 * BATCH) v[i / 4][i % 4] = load_piece(start + first + i / 4 * KEY_TILE + own + i % 4);
+            EACH (i, BATCH) add_pieces(out, v[i], first + i * KEY_TILE + own, first + i * KEY_TILE < shared_end);
+        }
+        for (int at = shared_end + own; at - own < end - start; at += KEY_TILE) {
+            for (int query = 0; query < t.count; query += t.group - (t.first + query) % t.group) {
+                piece v[4];
+                EACH (i, 4)
+                    v[i] = load_piece(start + at + i < committed ? start + at + i : committed + s.paths[query][at + i]);
+                add_pieces(out, v, at, t.row(lane_number() / 4) == t.row(query));
+            }
+        }
+    }
+
+    DEVICE void run(sums &out, batch_row last, int first_seen) const {
+        int committed = t.tree.n_committed, end = min(t.end, start + SPAN),
+            guess_base = committed / KEY_TILE * KEY_TILE;
+        int page = min(start, committed) / PAGE_TOKENS + threadIdx.x;
+        if (threadIdx.x < NEAR_PAGES && page * PAGE_TOKENS < t.slots_end)
+            s.pages[page % NEAR_PAGES] =
+                keys_in(op.cache, ((const int32_t *)op.batch.pages)[t.tree.first_page + page], t.head);
+        __syncthreads();
+        for (int slot = start + KEY_TILE * warp_number(); slot < min(end, committed); slot += KEY_TILE * WARPS)
+            score_tile(slot, slot - start);
+        for (int slot = guess_base + KEY_TILE * (WARPS - 1 - warp_number()); end > committed && slot < t.slots_end;
+             slot += KEY_TILE * WARPS)
+            score_tile(slot, SPAN + slot - guess_base);
+        __syncthreads();
+        weigh(last, first_seen);
+        __syncthreads();
+        add_values(out, end);
     }
 };
 
@@ -343,25 +333,22 @@ static DEVICE void prefetch_span(const op_attend &op, const query_tile &t, int s
 static DEVICE void load_tile(const op_attend &op, const query_tile &t, attention_memory &s) {
     int query = warp_number(), dim = op.cache.head_dim;
     float x[PER_LANE], scale = 1 / sqrtf((float)dim);
-    if (threadIdx.x < QUERIES) s.weights[NO_WEIGHT][threadIdx.x] = 0;
     if (threadIdx.x < t.tree.n_guesses)
         s.parents[threadIdx.x] = (int16_t)((const int32_t *)op.batch.parents)[t.tree.first_guess + threadIdx.x];
-    norm_and_turn(x, s.sums[query][0], op, row_in(op.q, t.index(op, query), op.gated ? 2 * dim : dim), op.q_norm,
+    norm_and_turn(x, s.scores[query], op, row_in(op.q, t.index(op, query), op.gated ? 2 * dim : dim), op.q_norm,
                   t.row(query));
-    EACH (k, PER_LANE) {
-        float value = x[k] * scale;
-        __half head = s.queries[0][query][k * WARP + lane_number()] = to_half(value);
-        s.queries[1][query][k * WARP + lane_number()] = to_half(value - __half2float(head));
-    }
-    __syncthreads();
+    EACH (k, PER_LANE)
+        split(x[k] * scale, &s.queries[0][query][k * WARP + lane_number()],
+              &s.queries[1][query][k * WARP + lane_number()]);
 }
 
-template <int WIDTH> static __global__ void __launch_bounds__(THREADS, WIDTH > 4 ? 1 : 2) attend(ARGUMENT attention a) {
+template <int PAIRS> static __global__ void __launch_bounds__(THREADS, BLOCKS_EACH) attend(ARGUMENT attention a) {
+    typedef span_work<PAIRS> work;
     __shared__ __align__(16) attention_memory s;
     begin_kernel();
     const op_attend &op = a.op;
     work_plan plan(a);
-    int dim = op.cache.head_dim;
+    int dim = op.cache.head_dim, element = work::first_element(), query = lane_number() % 4 * 2;
     for (int item = blockIdx.x; item < plan.n_tiles * plan.parts; item += gridDim.x) {
         int tile = item / plan.parts, part = item % plan.parts;
         query_tile t(op, tile);
@@ -371,28 +358,31 @@ template <int WIDTH> static __global__ void __launch_bounds__(THREADS, WIDTH > 4
         batch_row last = t.horizon(op, warp_number());
         int first_seen = t.first_seen(op, warp_number());
         load_tile(op, t, s);
-        softmax totals[QUERIES];
+        softmax totals[2][2 * PAIRS];
         for (int span = begin; span < end; span++) {
             if (!t.first && span + 1 < end) prefetch_span(op, t, span + 1);
-            float values[QUERIES];
-            span_work<WIDTH>{op, t, s, (const int32_t *)op.batch.pages + t.tree.first_page, span * SPAN}.run(
-                values, last, first_seen);
-            EACH (q, QUERIES) {
-                if (q >= t.count || threadIdx.x >= dim) break;
-                float *stored = plan.stored(a, tile, span, q);
-                if (plan.parts == 1) totals[q].merge(s.largest[q], s.total[q], values[q]);
-                else stored[threadIdx.x] = values[q];
-                if (plan.parts > 1 && !threadIdx.x) stored[dim] = s.largest[q], stored[dim + 1] = s.total[q];
+            typename work::sums sums = {};
+            work{op, t, s, span * SPAN}.run(sums, last, first_seen);
+            EACH (q, 2) {
+                float *stored = plan.stored(a, tile, span, query + q), largest = s.largest[query + q],
+                      total = s.total[query + q];
+                bool stores = plan.parts > 1 && query + q < t.count && element < dim;
+                if (stores && !element) stored[dim] = largest, stored[dim + 1] = total;
+                EACH (i, 2 * PAIRS) {
+                    float value = sums[0][i / 2][i % 2 * 2 + q] + sums[1][i / 2][i % 2 * 2 + q];
+                    totals[q][i].merge(largest, total, value);
+                    if (stores) stored[element + i] = value;
+                }
             }
+            __syncthreads();
         }
-        if (plan.parts == 1 && threadIdx.x < dim) {
-            int indices[QUERIES];
-            float gates[QUERIES];
-            EACH (q, QUERIES) gates[q] = gate_of(op, indices[q] = t.index(op, q), threadIdx.x);
-            EACH (q, QUERIES)
-                if (q < t.count) row_in(op.out, indices[q], dim)[threadIdx.x] = totals[q].result(gates[q]);
+        EACH (q, 2) {
+            if (plan.parts > 1 || query + q >= t.count || element >= dim) break;
+            int index = t.index(op, query + q);
+            float gates[2 * PAIRS];
+            EACH (i, 2 * PAIRS) gates[i] = gate_of(op, index, element + i);
+            EACH (i, 2 * PAIRS) row_in(op.out, index, dim)[element + i] = totals[q][i].result(gates[i]);
         }
-        __syncthreads();
     }
 }
 
@@ -426,8 +416,7 @@ void cuda_attend(backend *b, const op_attend *op) {
     launch(b, store, dim3(op->cache.n_heads, op->batch.n_rows), 2 * WARP, *op);
     if (!op->q) return;
     int dim = op->cache.head_dim;
-    attention a = {*op, (float *)gpu_scratch(g, STORED_FLOATS * sizeof(float)),
-                   (dim > 128 ? 1 : 2) * g->n_multiprocessors};
-    launch(b, dim > 128 ? attend<8> : dim > 64 ? attend<4> : attend<2>, a.n_blocks, THREADS, a);
+    attention a = {*op, (float *)gpu_scratch(g, STORED_FLOATS * sizeof(float)), BLOCKS_EACH * g->n_multiprocessors};
+    launch(b, dim > 128 ? attend<2> : attend<1>, a.n_blocks, THREADS, a);
     launch(b, merge_spans, MIN(a.n_blocks, op->batch.n_rows * op->n_query_heads * 2), THREADS, a);
 }

@@ -71,13 +71,16 @@ DEVICE int warp_number() { return threadIdx.x / WARP; }
 DEVICE float *floats_in(buffer *b) { return (float *)b; }
 DEVICE float *row_in(buffer *b, int row, int cols) { return (float *)b + (size_t)row * cols; }
 
-/* From compute capability 9.0 on, the next kernel gets ready, and fetches its weights, while this one runs. */
+/* From compute capability 9.0 on, the next kernel gets ready while this one runs. */
 DEVICE void let_next_start() {
 #if __CUDA_ARCH__ >= 900
     asm volatile("griddepcontrol.launch_dependents;");
 #endif
 }
 
+DEVICE void await_inputs() {
+#if __CUDA_ARCH__ >= 900
+    asm volatile("griddepcontrol.wait;" ::: "memory");
 #endif
 }
 
