@@ -26,6 +26,7 @@ static void *allocate_dirty(gpu *g, size_t size) {
 static buffer *allocate(backend *b, uint64_t size) {
     gpu *g = (gpu *)b;
     void *memory = allocate_dirty(g, size);
+    queue_send(g); /* so what loading wrote is there before any kernel reads it early */
     return memory && check(g, cudaMemsetAsync(memory, 0, size, g->stream)) && check(g, cudaStreamSynchronize(g->stream))
                ? (buffer *)memory
                : NULL;
