@@ -161,12 +161,14 @@ struct query_tile {
 
 /* One element of a softmax in progress. */
 struct softmax {
-    float largest = -INFINITY, weight = 0, value = 0;
+    float largest, weight, value;
 
+    /* Not default values: nvcc 13.0 gives those only to the first row of an array of arrays. */
+    static DEVICE softmax empty() { return {-INFINITY, 0, 0}; }
+
+    /* A span that is out of the query's sight changes nothing. */
     DEVICE void merge(float span_largest, float span_weight, float span_value) {
-        float both = fmaxf(fmaxf(largest, span_largest), -FLT_MAX),
-              /* a span out of sight changes nothing */ old = __expf(largest - both),
-              news = __expf(span_largest - both);
+        float both = fmaxf(fmaxf(largest, span_largest), -FLT_MAX), old = __expf(largest - both), news = __expf(span_largest - both);
         largest = both, weight = fmaf(weight, old, span_weight * news), value = fmaf(value, old, span_value * news);
     }
     DEVICE float result(float gate) const { return __fdividef(value, weight * (1 + __expf(-gate))); }
@@ -359,6 +361,7 @@ template <int PAIRS> static __global__ void __launch_bounds__(THREADS, BLOCKS_EA
         int first_seen = t.first_seen(op, warp_number());
         load_tile(op, t, s);
         softmax totals[2][2 * PAIRS];
+ EACH (i, 4 * PAIRS) totals[i % 2][i / 2] = softmax::empty();
         for (int span = begin; span < end; span++) {
             if (!t.first && span + 1 < end) prefetch_span(op, t, span + 1);
             typename work::sums sums = {};
@@ -395,7 +398,7 @@ static __global__ void __launch_bounds__(THREADS) merge_spans(ARGUMENT attention
         int tile = item / QUERIES, query = item % QUERIES;
         query_tile t(a.op, tile);
         if (query >= t.count) continue;
-        softmax total;
+        softmax total = softmax::empty();
         for (int first = t.first_span; first < t.end_span; first += BATCH) {
             float2 extras[BATCH];
             float values[BATCH];
