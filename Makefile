@@ -4,6 +4,7 @@
 #   make run          install what is missing, build, and let a small model answer (MODEL=..., PROMPT=...)
 #   make test         install what is missing, build, and run every test
 #   make core         build build/core/weft, which needs no libraries
+#   make test-cuda    run the tests of the CUDA backend on this machine's card; needs no libraries
 #   make sanitize     run the lighter tests under ASan and UBSan, and those of threads under TSan
 #   make lint         check the formatting, and run clang-tidy, ruff and mypy
 #   make references   record the tests' references again from transformers, tokenizers and Jinja2
@@ -21,7 +22,7 @@ unexport MODEL PROMPT # exporting would expand a "$" in them
 MAKEOVERRIDES =
 MAKEFLAGS += --no-print-directory
 .NOTPARALLEL:
-.PHONY: all run test core sanitize lint references clean
+.PHONY: all run test core test-cuda sanitize lint references clean
 
 PACKAGES = sh scripts/packages
 
@@ -61,6 +62,9 @@ core:
 	@$(PACKAGES) check core
 	@$(call compile,$(BUILD)/core,-DWEFT_CORE_ONLY=ON)
 
+test-cuda: core
+	@$(call ctest,$(BUILD)/core,-L cuda)
+
 # A finding must not pass for weft's own status 1.
 sanitize: export ASAN_OPTIONS = exitcode=99:allocator_may_return_null=1
 sanitize: export UBSAN_OPTIONS = exitcode=99:print_stacktrace=1
@@ -78,11 +82,11 @@ COMMA = ,
 lint:
 	@$(PACKAGES) install build test lint venv
 	@$(call venv,$(BUILD)/venv-lint,scripts/lint-requirements.txt)
-	@$(call sources,-name '*.[ch]') | xargs -0 clang-format --dry-run --Werror
+	@$(call sources,-name '*.[ch]' -o -name '*.cu' -o -name '*.cuh') | xargs -0 clang-format --dry-run --Werror
 	@$(call sources,-name '*.py') | xargs -0 "$(BUILD)/venv-lint/bin/ruff" check
 	@$(call sources,-name '*.py') | xargs -0 "$(BUILD)/venv-lint/bin/ruff" format --check
 	@$(call sources,-name '*.py' ! -path './tests/*') | xargs -0 -r "$(BUILD)/venv-lint/bin/python" -m mypy --strict
-	@$(call configure,$(BUILD)/tidy,-DWEFT_TESTS=ON)
+	@$(call configure,$(BUILD)/tidy,-DWEFT_TESTS=ON -DWEFT_CUDA=OFF)
 	@$(call sources,-name '*.c') | xargs -0 -n 1 -P $(JOBS) clang-tidy --quiet -p "$(BUILD)/tidy"
 
 references:

@@ -19,7 +19,7 @@ def own_includes():
     """Pairs of a file and a header that it includes, both as paths below src/."""
     found = [
         (file.relative_to(SOURCE), (base / name).resolve().relative_to(SOURCE.resolve()))
-        for file in sorted(SOURCE.rglob("*.[ch]"))
+        for file in sorted(SOURCE.rglob("*.[ch]*"))
         for name in includes(file)
         for base in (SOURCE, file.parent)
         if (base / name).is_file()

@@ -35,7 +35,7 @@ uint64_t convert_expected_bytes(uint64_t parameters, const convert_options *opti
 }
 
 double convert_expected_seconds(uint64_t parameters, const convert_options *options) {
-    const double parameters_per_core_second = 16e6;
+    const double parameters_per_core_second = 12e6;
     return (double)parameters / parameters_per_core_second / (options->threads ? options->threads : system_cores());
 }
 

@@ -239,16 +239,13 @@ INLINE void unpack_iq4_xs(unpacking u) {
 }
 
 /* X(type, its function, then as in weight_formats: block_cols, scale_cols, code_bits) */
-#define EACH_INTEGER_TYPE(X)                                                                                           \
-    X(Q4, q4, 64, 32, 4)                                                                                               \
-    X(Q8, q8, 64, 32, 8)                                                                                               \
-    X(Q4_0, q4_0, 32, 32, 4)                                                                                           \
-    X(Q4_1, q4_1, 32, 32, 4)                                                                                           \
-    X(Q5_0, q5_0, 32, 32, 5)                                                                                           \
-    X(Q5_1, q5_1, 32, 32, 5)                                                                                           \
-    X(Q8_0, q8_0, 32, 32, 8) X(Q2_K, q2_k, 256, 16, 2) X(Q3_K, q3_k, 256, 16, 3) X(Q4_K, q4_k, 256, 32, 4)             \
-        X(Q5_K, q5_k, 256, 32, 5) X(Q6_K, q6_k, 256, 16, 6) X(IQ4_NL, iq4_nl, 32, 32, 8) X(IQ4_XS, iq4_xs, 256, 32, 8) \
-            X(MXFP4, mxfp4, 32, 32, 5)
+/* clang-format off */
+#define EACH_INTEGER_TYPE(X) \
+    X(Q4, q4, 64, 32, 4) X(Q8, q8, 64, 32, 8) X(Q4_0, q4_0, 32, 32, 4) X(Q4_1, q4_1, 32, 32, 4) \
+    X(Q5_0, q5_0, 32, 32, 5) X(Q5_1, q5_1, 32, 32, 5) X(Q8_0, q8_0, 32, 32, 8) X(Q2_K, q2_k, 256, 16, 2) \
+    X(Q3_K, q3_k, 256, 16, 3) X(Q4_K, q4_k, 256, 32, 4) X(Q5_K, q5_k, 256, 32, 5) X(Q6_K, q6_k, 256, 16, 6) \
+    X(IQ4_NL, iq4_nl, 32, 32, 8) X(IQ4_XS, iq4_xs, 256, 32, 8) X(MXFP4, mxfp4, 32, 32, 5)
+/* clang-format on */
 
 typedef void block_unpacker(unpacking u);
 
