@@ -37,6 +37,17 @@ function(sources_in result)
 endfunction()
 
 find_package(Threads REQUIRED)
+if(WEFT_CUDA AND NOT WEFT_SANITIZE)
+  find_package(CUDAToolkit 12.3 QUIET)
+endif()
+if(CUDAToolkit_FOUND)
+  set(CMAKE_CUDA_COMPILER "${CUDAToolkit_NVCC_EXECUTABLE}")
+  # Cards from 8.0 to 8.9 run the first; later ones run the second, or have the driver compile it.
+  set(CMAKE_CUDA_ARCHITECTURES "80-real;90" CACHE STRING "The cards to build for")
+  set(CMAKE_CUDA_STANDARD 17)
+  enable_language(CUDA)
+endif()
+
 sources_in(core_sources base format quant backend backend/cpu state model draft engine)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   # Only these files may use more than the baseline instruction set.
@@ -52,15 +63,7 @@ endif()
 add_library(weft_core STATIC ${core_sources})
 target_link_libraries(weft_core PUBLIC Threads::Threads m)
 
-if(WEFT_CUDA AND NOT WEFT_SANITIZE)
-  find_package(CUDAToolkit 12.3 QUIET)
-endif()
 if(CUDAToolkit_FOUND)
-  set(CMAKE_CUDA_COMPILER "${CUDAToolkit_NVCC_EXECUTABLE}")
-  # Cards from 8.0 to 8.9 run the first; later ones run the second, or have the driver compile it.
-  set(CMAKE_CUDA_ARCHITECTURES "80-real;90" CACHE STRING "The cards to build for")
-  set(CMAKE_CUDA_STANDARD 17)
-  enable_language(CUDA)
   file(GLOB cuda_sources CONFIGURE_DEPENDS src/backend/cuda/*.cu)
   add_library(weft_cuda OBJECT ${cuda_sources})
   target_sources(weft_core PRIVATE $<TARGET_OBJECTS:weft_cuda>)
