@@ -89,7 +89,7 @@ def test_wrong_calls(weft, tiny, text):
 
 
 def check_figures(result):
-    assert list(result["pass_ms"]) == ["1", "2", "4", "8", "16", "32"]
+    assert list(result["pass_ms"]) == ["1", "2", "4", "8", "16", "32", "64"]
     keys = ("roofline_gb_s", "bytes_per_token", "decode_tok_s", "prefill_tok_s")
     assert all(figure > 0 for figure in [*(result[key] for key in keys), *result["pass_ms"].values()])
 

@@ -311,8 +311,8 @@ void planner_recycle(planner *p, guessing *g, candidate (*best)[BEST_LOGITS]) {
     }
 }
 
-void planner_time(planner *p, const guessing *g, double seconds) {
-    costs_learn(&p->costs, g->n_nodes, (int)g->text.count, seconds);
+void planner_time(planner *p, int n_rows, int mean_depth, double seconds) {
+    costs_learn(&p->costs, n_rows, mean_depth, seconds);
 }
 
 const char *planner_source_name(const planner *p, source s) {

@@ -51,7 +51,7 @@ int planner_follow(planner *p, guessing *g, int node, int32_t token);
 /* The target's best candidates after each node of the tree. */
 void planner_recycle(planner *p, guessing *g, candidate (*best)[BEST_LOGITS]);
 
-/* How long a pass took that had only this tree, drafting apart. */
-void planner_time(planner *p, const guessing *g, double seconds);
+/* How long a pass took that had only trees, drafting apart. */
+void planner_time(planner *p, int n_rows, int mean_depth, double seconds);
 
 const char *planner_source_name(const planner *p, source s); /* NULL if it is not in use */

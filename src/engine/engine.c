@@ -217,8 +217,10 @@ static bool compute(engine *e, plan *p, weft_error *err) {
     if (!model_forward(e->model, &work, err) ||
         !model_read_top(e->model, *e->best, p->n_outputs, e->model->shape.vocabulary, BEST_LOGITS, err))
         return false;
-    if (p->n_jobs == 1 && p->shares[0].guessing)
-        planner_time(e->planner, &p->shares[0].job->guessing, clock_seconds() - start);
+    int n_guessing = 0, depths = 0;
+    for (int i = 0; i < p->n_jobs; i++) n_guessing += p->shares[i].guessing, depths += p->trees[i].sequence->length;
+    if (n_guessing && n_guessing == p->n_jobs)
+        planner_time(e->planner, p->n_rows, depths / n_guessing, clock_seconds() - start);
     return true;
 }
 

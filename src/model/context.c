@@ -5,7 +5,7 @@
 #include <string.h>
 
 enum { FEWEST_STATES = 3 /* a conversation, its snapshot and a copy under way */, MOST_STATES = 34 };
-enum { PROVISIONAL_CONTEXT = 512 };
+enum { PROVISIONAL_CONTEXT = 512 };          /* whatever was asked for, since a drafter may be calibrated in it */
 static const uint64_t WORKING_BYTES = 100e6; /* for a pass's activations, the tokenizer and the program */
 
 typedef struct {
@@ -47,7 +47,7 @@ static bool divide(division *d, const model_options *options, weft_error *err) {
         return FAIL(err, WEFT_ERR_MEMORY,
                     "the %s of available memory holds a context of %d tokens, not %d; ask for less",
                     human_bytes(d->available).text, fits, options->context);
-    d->context = options->provisional ? MIN(fits, PROVISIONAL_CONTEXT) : fits;
+    d->context = options->provisional ? MIN(m->shape.max_context, PROVISIONAL_CONTEXT) : fits;
     while (!options->sequences && !options->provisional && d->n_states < MOST_STATES &&
            needed(d, fits, d->n_states + 1) <= d->available)
         d->n_states++;

@@ -98,10 +98,9 @@ static bool open_drafter(opened_model *o, const char *draft, const weft_load_opt
 }
 
 static bool is_at_hand(const char *draft, const char *quant) {
-    path first = path_format("%s", draft), files;
+    path first = path_format("%s", draft);
     const char *weaver = split_pair(&first);
-    return store_locate(first.text, quant, &files, NULL) &&
-           (!weaver || store_locate(weaver, weaver_form(quant).text, &files, NULL));
+    return store_has(first.text, quant) && (!weaver || store_has(weaver, weaver_form(quant).text));
 }
 
 static void close_drafter(opened_model *o) {

@@ -96,6 +96,12 @@ bool store_locate(const char *name, const char *quant, path *files, weft_error *
     return FAIL(err, WEFT_ERR_NOT_FOUND, "%s is not on this machine; `weft pull %s` fetches it", name, name);
 }
 
+bool store_has(const char *name, const char *form) {
+    path source, files;
+    origin from = find_source(name, &source);
+    return source.text[0] || converted_find(&from, form, &files);
+}
+
 bool store_remove(const char *name, weft_error *err) {
     path source;
     origin from = find_source(name, &source);

@@ -22,6 +22,9 @@ checkpoint *download_text(const char *name, progress p, weft_error *err);
 /* Any form of the model that is on this machine, the wanted one first. Downloads and converts nothing. */
 bool store_locate(const char *name, const char *quant, path *files, weft_error *err);
 
+/* Whether that form of the model can be had without a download. */
+bool store_has(const char *name, const char *form);
+
 /* Deletes the conversions and, for a hub name, the download. Never touches a folder of the user's. */
 bool store_remove(const char *name, weft_error *err);
 

@@ -183,7 +183,7 @@ static int play(planner *p, guessing *g, const int32_t *text, int from, int to, 
     int nodes = 0;
     for (*passes = 0; from < to; ++*passes, nodes += g->n_nodes) {
         planner_grow(p, g, text, from, (tree_limits){MAX_PASS_ROWS, to - from - 1, 0});
-        planner_time(p, g, 0.9 + 0.1 * g->n_nodes);
+        planner_time(p, g->n_nodes, from, 0.9 + 0.1 * g->n_nodes);
         for (int node = 0; (node = planner_follow(p, g, node, text[from++]));) continue;
     }
     return nodes;
