@@ -30,7 +30,7 @@ PACKAGES = sh scripts/packages
 configure = cmake -S . -B "$1" --log-level=WARNING -DWEFT_WERROR=$(WERROR) $2 $(CMAKE_FLAGS) >/dev/null
 compile = $(call configure,$1,$2) && MAKEFLAGS=--no-print-directory cmake --build "$1" --parallel $(JOBS)
 ctest = cd "$1" && $(LAUNCHER) ctest --output-on-failure --no-tests=error --parallel $(JOBS) $2
-pytest = WEFT_BUILD="$1" $(LAUNCHER) "$$($(PACKAGES) python)" -m pytest -q $2 $(PYTEST_FLAGS)
+pytest = WEFT_BUILD="$1" $(LAUNCHER) "$$($(PACKAGES) python)" -m pytest -q -n $(JOBS) $2 $(PYTEST_FLAGS)
 
 # $(call venv,FOLDER,REQUIREMENTS). The copy of the list says that its installation finished.
 venv = cmp -s $2 "$1/installed.txt" || { "$$($(PACKAGES) venv-python)" -m venv --clear "$1" && \

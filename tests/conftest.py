@@ -4,6 +4,7 @@ import functools
 import json
 import os
 import shutil
+import signal
 import subprocess
 from pathlib import Path
 
@@ -17,6 +18,10 @@ from mock_hub import MockHub
 PROGRAM = Path(os.environ.get("WEFT_BUILD", Path(__file__).parents[1] / "build")).resolve() / "weft"
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TIME_LIMIT = 240
+
+# Under nohup or in the background these are ignored, and the program would inherit that.
+signal.signal(signal.SIGHUP, signal.SIG_DFL)
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 class Weft:

@@ -2,7 +2,6 @@
  * H diag(output_signs) W diag(input_signs) H, as codes with a scale and a zero point or bias for each group. */
 #include "base/half.h"
 #include "format/uzu.h"
-#include "quant/weights.h"
 
 #include <math.h>
 #include <stdlib.h>
@@ -13,8 +12,8 @@ enum { LARGEST_BLOCK = 128, LARGEST_SIDE = 1 << 20, GROUP_ROW_STEP = 4 };
 /* A table of small whole numbers, or of floats, with an entry for each row and column or group. */
 typedef struct {
     const tensor *tensor;
-    int bits; /* 0 for floats */
-    weight_type type;
+    int bits;                     /* 0 for floats */
+    enum { F32, F16, BF16 } type; /* of floats */
     bool transposed;
 } plane;
 
@@ -32,20 +31,22 @@ static int code_at(const uint8_t *codes, int bits, int i) {
     return bits == 8 ? codes[i] : codes[i / 2] >> i % 2 * 4 & 15;
 }
 
+static float float_at(const plane *p, const uint8_t *line, size_t i) {
+    if (p->type == F16) return load_half(line + 2 * i);
+    return float_from_bits(p->type == F32 ? load_u32(line + 4 * i) : (uint32_t)load_u16(line + 2 * i) << 16);
+}
+
 static float plane_at(const plane *p, int row, int group, float fallback) {
     if (!p->tensor) return fallback;
     const uint8_t *line = plane_row(p, p->transposed ? group : row);
     int i = p->transposed ? row : group;
-    if (p->bits) return (float)code_at(line, p->bits, i);
-    float value;
-    floats_read(p->type, line + weight_row_bytes(p->type, i), 1, &value);
-    return value;
+    return p->bits ? (float)code_at(line, p->bits, i) : float_at(p, line, (size_t)i);
 }
 
 static void read_row(const packed_matrix *m, int row, float *out) {
     const uint8_t *data = plane_row(&m->weights, row);
     int bits = m->weights.bits;
-    if (!bits) floats_read(m->weights.type, data, (size_t)m->cols, out);
+    for (int i = 0; !bits && i < m->cols; i++) out[i] = float_at(&m->weights, data, (size_t)i);
     for (int group = 0; bits && group * m->group < m->cols; group++) {
         float scale = plane_at(&m->scales, row, group, 1), bias = plane_at(&m->biases, row, group, 0);
         float zero = plane_at(&m->zero_points, row, group, m->biases.tensor ? 0 : (float)(1 << (bits - 1)));
@@ -96,8 +97,10 @@ static bool has_shape(const tensor *t, int rows, int cols, int bits) {
 }
 
 static bool read_type(plane *p) {
-    return p->bits ? !strcmp(p->tensor->type, "U8")
-                   : weight_type_named(p->tensor->type, &p->type) && p->type < WEIGHT_F8;
+    const char *name = p->tensor->type;
+    if (p->bits) return !strcmp(name, "U8");
+    p->type = !strcmp(name, "F32") ? F32 : !strcmp(name, "F16") ? F16 : BF16;
+    return p->type != BF16 || !strcmp(name, "BF16");
 }
 
 /* Newer exports store these by group, and nothing but the shape says so. */
