@@ -33,7 +33,7 @@ typedef enum {
     WEFT_ERR_NOT_FOUND = 7,   /* no such model or file */
     WEFT_ERR_CONTEXT = 8,     /* more tokens than the context holds */
     WEFT_ERR_CANCELLED = 9,   /* a progress callback asked to stop */
-    WEFT_ERR_DEVICE = 10, /* the graphics card or its driver failed */
+    WEFT_ERR_DEVICE = 10,     /* the graphics card or its driver failed */
 } weft_status;
 
 typedef struct {

@@ -195,7 +195,9 @@ static inline uint64_t delta_token_floats(const delta_layer *d) {
 }
 
 /* A guess may also keep its step: a key, and the change to the values. */
-static inline uint64_t delta_guess_floats(const delta_layer *d) { return delta_token_floats(d) + (uint64_t)(d->key_dim + d->value_dim); }
+static inline uint64_t delta_guess_floats(const delta_layer *d) {
+    return delta_token_floats(d) + (uint64_t)(d->key_dim + d->value_dim);
+}
 
 static inline uint64_t delta_state_bytes(const delta_layer *d) {
     uint64_t head = (uint64_t)(d->key_dim * d->value_dim) + (CONV_TAPS - 1) * delta_token_floats(d);
@@ -230,10 +232,10 @@ typedef struct {
  * weights are read once for all the rows that chose it. */
 typedef struct {
     activations in;
-    buffer *router_logits; /* [rows][n_experts]; the weights are their softmax */
-    bool renormalize;      /* the softmax is over the chosen alone */
-    buffer *shared_logits; /* [rows], whose sigmoid weighs the shared expert; NULL if there is none */
-    buffer *experts;       /* expert[n_experts], then the shared one */
+    buffer *router_logits;               /* [rows][n_experts]; the weights are their softmax */
+    bool renormalize;                    /* the softmax is over the chosen alone */
+    buffer *shared_logits;               /* [rows], whose sigmoid weighs the shared expert; NULL if there is none */
+    buffer *experts;                     /* expert[n_experts], then the shared one */
     int32_t n_experts, n_chosen, widest; /* of the experts */
     bool only_q4;
     buffer *work; /* of expert_work_bytes() */

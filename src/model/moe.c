@@ -63,7 +63,7 @@ void moe_run(model *m, const batch *b, const moe_weights *w) {
                                                   .n_experts = m->shape.n_experts,
                                                   .n_chosen = m->shape.n_chosen,
                                                   .widest = MAX(m->shape.expert_width, m->shape.shared_expert_width),
-.only_q4 = w->only_q4,
-.work = s->expert_work,
+                                                  .only_q4 = w->only_q4,
+                                                  .work = s->expert_work,
                                                   .out = s->residual});
 }

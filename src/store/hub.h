@@ -8,7 +8,7 @@
  * These four need no library. */
 bool hub_name_valid(const char *name);
 path hub_repository(const char *name);
-const char *hub_tag(const char *name); /* NULL if there is none */
+const char *hub_tag(const char *name);     /* NULL if there is none */
 const char *hub_file_of(const char *name); /* likewise */
 
 typedef enum {
@@ -18,8 +18,8 @@ typedef enum {
 
 /* ---- The cache. Nothing here uses the network. ---- */
 
-/* Whether the cache holds every file that weft needs of this model; if so, sets the GGUF or .pth file, or the folder that has
- * them, whose last part is the commit. */
+/* Whether the cache holds every file that weft needs of this model; if so, sets the GGUF or .pth file, or the folder
+ * that has them, whose last part is the commit. */
 bool hub_find(const char *name, hub_extent extent, path *files);
 
 typedef struct {
@@ -28,12 +28,12 @@ typedef struct {
     bool complete;  /* as hub_find says; false after an interrupted download */
 } hub_model;
 
-/* The cached models that have weights or an unfinished download, by name; each GGUF and .pth is one of its own. They live in
- * `memory`. */
+/* The cached models that have weights or an unfinished download, by name; each GGUF and .pth is one of its own. They
+ * live in `memory`. */
 bool hub_list(arena *memory, hub_model **models, size_t *count, weft_error *err);
 
-/* Deletes every cached file of the repository, or only the GGUF or .pth that is named. Fails with WEFT_ERR_NOT_FOUND if there
- * is none. */
+/* Deletes every cached file of the repository, or only the GGUF or .pth that is named. Fails with WEFT_ERR_NOT_FOUND if
+ * there is none. */
 bool hub_remove(const char *name, weft_error *err);
 
 /* ---- Downloads. One thread at a time may use a plan; any number of processes may fetch one model. ---- */

@@ -110,8 +110,7 @@ static void gather_files(const char *name, int depth, bool (*wanted)(const char 
     for (const char *entry; list->count < MAX_GGUF_FILES && (entry = next_entry(folder));) {
         path child = path_format("%s/%s", name, entry);
         if (is_folder(child.text)) gather_files(child.text, depth + 1, wanted, memory, list);
-        else if (wanted(entry) &&
-                 (list->files[list->count] = arena_copy(memory, child.text, strlen(child.text))))
+        else if (wanted(entry) && (list->files[list->count] = arena_copy(memory, child.text, strlen(child.text))))
             list->count++;
     }
     if (folder) closedir(folder);

@@ -229,7 +229,7 @@ static bool note_absent_files(const hub_download *plan, const char *folder, weft
 bool hub_fetch(hub_download *plan, progress p, path *files, weft_error *err) {
     path folder = cache_model_folder(plan->name), blobs = path_format("%s/blobs", folder.text);
     *files = plan->tag || plan->file ? places_of(plan, &plan->files[0]).snapshot
-                       : path_format("%s/snapshots/%s", folder.text, plan->commit);
+                                     : path_format("%s/snapshots/%s", folder.text, plan->commit);
     return folder_create(blobs.text, err) && folder_check_space(blobs.text, hub_plan_missing_bytes(plan), err) &&
            fetch_files(plan, p, err) && note_absent_files(plan, folder.text, err) &&
            write_note(path_format("%s/refs/main", folder.text), plan->commit, err);

@@ -225,8 +225,8 @@ static bool fail_no_weights(const hub_download *plan, weft_error *err) {
     for (size_t i = 0; i < plan->n_listed; i++) {
         path named = path_format("%s/%s", plan->name, plan->listed[i].name);
         if (hub_name_valid(named.text))
-            return FAIL(err, WEFT_ERR_UNSUPPORTED, "%s has no safetensors weights; for a Weaver, name its file, as in %s",
-                        plan->name, named.text);
+            return FAIL(err, WEFT_ERR_UNSUPPORTED,
+                        "%s has no safetensors weights; for a Weaver, name its file, as in %s", plan->name, named.text);
     }
     const char *cure = "choose a model that has " SINGLE_WEIGHTS_FILE " or its shards";
     if (plan_lookup(plan, "adapter_config.json")) cure = "it is an adapter, so merge it into its base model first";

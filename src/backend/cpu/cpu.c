@@ -131,7 +131,11 @@ backend *cpu_open(int threads, weft_error *err) {
     cpu *c = calloc(1, sizeof *c);
     if (!c) return NULL_MEMORY(err);
     backend *b = &c->base;
-    *b = (backend){.prefill_rows = 128, .lazy_memory = true, .destroy = destroy, .allocate = allocate, .release = release_buffer,
+    *b = (backend){.prefill_rows = 128,
+                   .lazy_memory = true,
+                   .destroy = destroy,
+                   .allocate = allocate,
+                   .release = release_buffer,
                    .place = place,
                    .write = write_buffer,
                    .read = read_buffer,

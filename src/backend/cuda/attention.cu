@@ -168,7 +168,8 @@ struct softmax {
 
     /* A span that is out of the query's sight changes nothing. */
     DEVICE void merge(float span_largest, float span_weight, float span_value) {
-        float both = fmaxf(fmaxf(largest, span_largest), -FLT_MAX), old = __expf(largest - both), news = __expf(span_largest - both);
+        float both = fmaxf(fmaxf(largest, span_largest), -FLT_MAX), old = __expf(largest - both),
+              news = __expf(span_largest - both);
         largest = both, weight = fmaf(weight, old, span_weight * news), value = fmaf(value, old, span_value * news);
     }
     DEVICE float result(float gate) const { return __fdividef(value, weight * (1 + __expf(-gate))); }
@@ -361,7 +362,7 @@ template <int PAIRS> static __global__ void __launch_bounds__(THREADS, BLOCKS_EA
         int first_seen = t.first_seen(op, warp_number());
         load_tile(op, t, s);
         softmax totals[2][2 * PAIRS];
- EACH (i, 4 * PAIRS) totals[i % 2][i / 2] = softmax::empty();
+        EACH (i, 4 * PAIRS) totals[i % 2][i / 2] = softmax::empty();
         for (int span = begin; span < end; span++) {
             if (!t.first && span + 1 < end) prefetch_span(op, t, span + 1);
             typename work::sums sums = {};
