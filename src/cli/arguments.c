@@ -65,6 +65,8 @@ static bool check_number(option_id id, const char *text, weft_error *err) {
     if (end > text && !*end && !errno && value >= options[id].low && value <= options[id].high &&
         (kind == REAL || !strchr(text, '-')))
         return true;
+    if (kind == SEED)
+        return FAIL(err, WEFT_ERR_ARGUMENT, "--seed takes a whole number from 0 to 2^64 - 1, not '%s'", text);
     return FAIL(err, WEFT_ERR_ARGUMENT, "--%s takes a %snumber from %.10g to %.10g, not '%s'", options[id].name,
                 kind == REAL ? "" : "whole ", options[id].low, options[id].high, text);
 }

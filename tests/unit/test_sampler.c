@@ -3,6 +3,7 @@
 #include <math.h>
 #include <setjmp.h>
 #include <stdarg.h>
+#include <stdlib.h>
 #include <string.h>
 
 #include <cmocka.h>
@@ -71,6 +72,38 @@ static void penalties_count_the_right_tokens(void **state) {
     assert_int_equal(choose(&(sampling){.frequency_penalty = 0.3f}, history, 3, 0), 3);
 }
 
+static int by_score(const void *a, const void *b) {
+    const candidate *x = a, *y = b;
+    return x->score != y->score ? (x->score < y->score) - (x->score > y->score) : x->token - y->token;
+}
+
+/* With ties, padding ids, and penalties that may push the best candidates below the unseen ones. */
+static void the_best_logits_give_the_same_token_or_none(void **state) {
+    (void)state;
+    enum { ALL = 300, REAL = 290, BEST = 24, HISTORY = 400, TRIALS = 3000 };
+    sampler s;
+    assert_true(sampler_init(&s, REAL, NULL));
+    uint64_t seed = 5;
+    int answered = 0;
+    for (int trial = 0; trial < TRIALS; trial++) {
+        float logits[ALL];
+        candidate ranked[ALL];
+        int32_t history[HISTORY];
+        for (int i = 0; i < ALL; i++) ranked[i] = (candidate){logits[i] = roundf(64 * random_float(&seed)) / 8, i};
+        for (int i = 0; i < HISTORY; i++) history[i] = (int32_t)(random_next(&seed) % ALL);
+        qsort(ranked, ALL, sizeof *ranked, by_score);
+        sampling how = {seed, trial % 3 ? 0.8f : 0, trial % 5 ? 0 : 0.9f, trial % 7 ? 0 : 0.5f, .top_k = trial % 31};
+        if (trial % 2)
+            how.repetition_penalty = 1.1f + 0.2f * random_float(&seed),
+            how.presence_penalty = 1 + 1.2f * random_float(&seed);
+        int32_t token = sampler_choose_among(&s, &how, ranked, BEST, history, HISTORY, 50);
+        answered += token >= 0;
+        if (token >= 0) assert_int_equal(token, sampler_choose(&s, &how, logits, history, HISTORY, 50));
+    }
+    assert_true(answered > TRIALS / 3 && answered < TRIALS);
+    sampler_free(&s);
+}
+
 static void nonsense_is_refused(void **state) {
     (void)state;
     assert_true(sampling_check(&(sampling){0}, NULL));
@@ -84,6 +117,7 @@ int main(void) {
         cmocka_unit_test(draws_follow_the_softmax),
         cmocka_unit_test(filters_keep_the_right_tokens),
         cmocka_unit_test(penalties_count_the_right_tokens),
+        cmocka_unit_test(the_best_logits_give_the_same_token_or_none),
         cmocka_unit_test(nonsense_is_refused),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
