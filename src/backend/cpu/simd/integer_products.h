@@ -75,6 +75,8 @@ INLINE void tile_span(int T, int V, int BITS, int SPAN, panel_sums *out, const w
     const int planes = !WIDE_DOTS && BITS == 8 ? 2 : 1, words = SPAN / 4;
     const int run = WIDE_DOTS || planes == 2 ? words : MIN(words, 128 >> BITS);
     ints totals[TILE_TOKENS][PANEL_VECTORS];
+    EACH (t, T)
+        EACH (v, V) totals[t][v] = i_all(0);
     const uint8_t *codes = tile->codes[col / 4][first];
     const int8_t *inputs = x->codes + (unsigned)col % GROUP_COLS;
     EACH (plane, planes)
@@ -96,7 +98,7 @@ INLINE void tile_span(int T, int V, int BITS, int SPAN, panel_sums *out, const w
             EACH (t, T)
                 EACH (v, V) {
                     ints sum = dot_finish(dots[t][v], 4 * plane);
-                    totals[t][v] = plane || part ? i_add(totals[t][v], sum) : sum;
+                    totals[t][v] = i_add(totals[t][v], sum);
                 }
         }
     const float *scales = &tile->scale[(unsigned)col / (unsigned)SPAN][first];
