@@ -9,7 +9,7 @@ enum { TESTED, PLAIN };
 
 static backend *open_side(int side) {
     if (side == PLAIN) setenv("WEFT_CPU", "c", 1);
-    backend *b = backend_open(side == PLAIN ? "cpu" : TESTED_DEVICE, 0, NULL);
+    backend *b = backend_open((const char *[]){[TESTED] = TESTED_DEVICE, [PLAIN] = "cpu"}[side], 0, NULL);
     unsetenv("WEFT_CPU");
     assert_non_null(b);
     return b;
