@@ -1,15 +1,18 @@
-/* Small arithmetic that every folder needs. */
+/* Small things that every folder needs. */
 #pragma once
 
 #include <stdbool.h>
 #include <stddef.h>
 #include <stdint.h>
+#include <string.h>
 
 #define COUNT_OF(array) (sizeof(array) / sizeof((array)[0]))
 #define MIN(a, b) ((a) < (b) ? (a) : (b))
 #define MAX(a, b) ((a) > (b) ? (a) : (b))
 #define CEIL_DIV(a, b) (((a) + (b)-1) / (b))
 #define ROUND_UP(a, b) (CEIL_DIV(a, b) * (b))
+
+static inline bool starts_with(const char *text, const char *start) { return !strncmp(text, start, strlen(start)); }
 
 /* Scrambles 64 bits one to one (the SplitMix64 finaliser). */
 static inline uint64_t mix64(uint64_t x) {

@@ -320,7 +320,6 @@ engine *engine_new(model *m, int n_tokens, const token_list *end_tokens, const p
     e->cache = prefix_cache_new(&m->pools, e->drafter ? &e->drafter->model->pools : NULL);
     pthread_mutex_init(&e->lock, NULL);
     pthread_cond_init(&e->stepped, NULL);
-
     e->best = malloc(MAX_PASS_ROWS * sizeof *e->best);
     if ((e->best || FAIL_MEMORY(err)) && sampler_init(&e->sampler, MIN(n_tokens, m->shape.vocabulary), err) &&
         (!guesses || (e->planner = planner_new(m, &e->sampler, guesses, err))))
@@ -336,7 +335,6 @@ void engine_free(engine *e) {
     pthread_mutex_destroy(&e->lock);
     pthread_cond_destroy(&e->stepped);
     planner_free(e->planner);
-
     free(e->best);
     free(e);
 }

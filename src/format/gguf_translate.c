@@ -40,8 +40,6 @@ typedef struct {
 
 #define REFUSE(t, ...) ((t)->failed ? (void)0 : (error_set((t)->err, __VA_ARGS__), (void)((t)->failed = true)))
 
-static bool begins(const char *text, const char *start) { return !strncmp(text, start, strlen(start)); }
-
 /* ---- The config ---- */
 
 static const json *lookup(translator *t, const char *key, bool required) {
@@ -239,7 +237,7 @@ static const renaming layer_names[] = {
 
 /* What follows `stem` in `name`, or NULL if it does not stand for that name. */
 static const char *ending_after(const char *name, const char *stem) {
-    if (!begins(name, stem)) return NULL;
+    if (!starts_with(name, stem)) return NULL;
     const char *rest = name + strlen(stem);
     return (rest[-1] == '.' ? !strcmp(rest, "weight") || !strcmp(rest, "bias") : !*rest) ? rest : NULL;
 }
@@ -254,7 +252,7 @@ static bool rename_by(const renaming *table, const char *name, const char *prefi
 
 /* The block of "blk.N.REST" and its REST, or -1. */
 static int block_of(const char *name, const char **rest) {
-    size_t digits = begins(name, "blk.") ? strspn(name += strlen("blk."), "0123456789") : 0;
+    size_t digits = starts_with(name, "blk.") ? strspn(name += strlen("blk."), "0123456789") : 0;
     if (!digits || digits > 4 || name[digits] != '.') return -1;
     *rest = name + digits + 1;
     return (int)strtol(name, NULL, 10);
@@ -337,7 +335,7 @@ static bool find_architecture(translator *t) {
                     "it is not a language model, but of the type '%.50s'; name the main file",
                     strcmp(name, "clip") != 0 ? type : "mmproj");
     for (size_t i = 0; i < metadata->length; i++)
-        if (begins(metadata->members[i].key.text, "prism.hadamard."))
+        if (starts_with(metadata->members[i].key.text, "prism.hadamard."))
             return FAIL(t->err, WEFT_ERR_UNSUPPORTED, "rotated weights (prism.hadamard) are not supported");
     bytes known = {0};
     for (size_t i = 0; i < COUNT_OF(architectures); i++) {

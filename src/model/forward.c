@@ -1,4 +1,4 @@
-/* The forward pass and the commit. They only enqueue: nothing here reads a result or branches on one. */
+/* The forward pass and the commit, which only enqueue, and the calls that wait for a pass's results. */
 #include "base/half.h"
 #include "model/family.h"
 

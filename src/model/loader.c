@@ -216,14 +216,12 @@ void load_remainder(loader *l, projection *p) {
     add_matrix(l, &stored);
 }
 
-static bool begins(const char *text, const char *start) { return !strncmp(text, start, strlen(start)); }
-
 void load_check_leftovers(loader *l) {
     const checkpoint *source = l->model->source;
     for (size_t i = 0; i < source->n_tensors; i++) {
         const char *name = source->tensors[i].name;
         bool derived = strstr(name, "rotary_emb.inv_freq") || (l->model->shape.tied && !strcmp(name, "lm_head.weight"));
-        bool other_model = begins(name, "model.visual.") || begins(name, "mtp.");
+        bool other_model = starts_with(name, "model.visual.") || starts_with(name, "mtp.");
         if (!l->used[i] && !derived && !other_model)
             LOAD_FAIL(l, WEFT_ERR_FORMAT, "the tensor %s has no place in the model that the config describes",
                       tensor_label(&source->tensors[i]));

@@ -79,22 +79,20 @@ static bool open_named(opened_model *o, const char *draft, convert_options how, 
     return !weaver || (o->draft_files[1] = open_part(o, weaver, &how, err));
 }
 
-static bool open_context(opened_model *o, const weft_load_options *options, weft_error *err) {
+static bool open_context(opened_model *o, int context, weft_error *err) {
     const drafter *d = o->guesses.drafter;
     model *models[] = {o->model, d ? d->model : NULL, d ? d->adapter : NULL};
-    return model_open_context(models, 1 + !!models[1] + !!models[2], &(model_options){.context = options->context},
-                              err);
+    return model_open_context(models, 1 + !!models[1] + !!models[2], &(model_options){.context = context}, err);
 }
 
-static bool open_drafter(opened_model *o, const char *draft, const weft_load_options *options, weft_error *err) {
-    convert_options how;
+static bool open_drafter(opened_model *o, const char *draft, const convert_options *how, int context, weft_error *err) {
     bool mtp = !strcmp(draft, "mtp");
-    if (!store_options(options, &how, err) || (!mtp && !open_named(o, draft, how, err))) return false;
+    if (!mtp && !open_named(o, draft, *how, err)) return false;
     drafter_files files = {mtp ? o->files : o->draft_files[0], o->draft_files[1]};
     o->guesses.drafter =
-        drafter_load(o->model, &files, &(model_options){.random_quant = how.quant, .provisional = true}, err);
+        drafter_load(o->model, &files, &(model_options){.random_quant = how->quant, .provisional = true}, err);
     o->draft = path_format("%s", draft);
-    return o->guesses.drafter && open_context(o, options, err);
+    return o->guesses.drafter && open_context(o, context, err);
 }
 
 static bool is_at_hand(const char *draft, const char *quant) {
@@ -103,42 +101,43 @@ static bool is_at_hand(const char *draft, const char *quant) {
     return store_has(first.text, quant) && (!weaver || store_has(weaver, weaver_form(quant).text));
 }
 
-static void close_drafter(opened_model *o) {
+void store_close_drafter(opened_model *o) {
     drafter_free(o->guesses.drafter);
     o->guesses.drafter = NULL;
     for (size_t i = 0; i < COUNT_OF(o->draft_files); i++) checkpoint_close(o->draft_files[i]), o->draft_files[i] = NULL;
 }
 
 /* Takes the best that is on this machine, and says why it passes one over. */
-static bool open_best(opened_model *o, const char *name, const weft_load_options *options, weft_error *err) {
-    convert_options how;
-    if (!store_options(options, &how, err)) return false;
+static bool open_best(opened_model *o, const char *name, const convert_options *how, int context, weft_error *err) {
     const char *choices[] = {published_drafter(name, 0), published_drafter(name, 1),
                              has_mtp_head(o->files) ? "mtp" : NULL};
-    if (choices[0] && !is_at_hand(choices[0], how.quant) &&
-        !progress_notice(how.progress, err, "for faster replies, `weft pull %s` adds its drafter, %s", name,
+    if (choices[0] && !is_at_hand(choices[0], how->quant) &&
+        !progress_notice(how->progress, err, "for faster replies, `weft pull %s` adds its drafter, %s", name,
                          choices[0]))
         return false;
     for (size_t i = 0; i < COUNT_OF(choices); i++) {
         weft_error why;
-        if (!choices[i] || !(needs_no_files(choices[i]) || is_at_hand(choices[i], how.quant))) continue;
-        if (open_drafter(o, choices[i], options, &why)) return true;
+        if (!choices[i] || !(needs_no_files(choices[i]) || is_at_hand(choices[i], how->quant))) continue;
+        if (open_drafter(o, choices[i], how, context, &why)) return true;
         if (why.code == WEFT_ERR_CANCELLED) return FAIL(err, why.code, "%s", why.message);
-        if (!progress_notice(how.progress, err, "not drafting with %s: %s", choices[i], why.message)) return false;
-        close_drafter(o);
+        if (!progress_notice(how->progress, err, "not drafting with %s: %s", choices[i], why.message)) return false;
+        store_close_drafter(o);
     }
     o->draft = path_format("lookup");
-    return open_context(o, options, err);
+    return open_context(o, context, err);
 }
 
-bool store_open_drafter(opened_model *o, const char *name, const weft_load_options *options, weft_error *err) {
+bool store_open_drafter(opened_model *o, const char *name, const weft_load_options *options, const convert_options *how,
+                        weft_error *err) {
     const char *draft = options->draft;
+    int context = options->context;
     o->draft = path_format("%s", draft ? draft : "");
-    if (draft && !strcmp(draft, "none")) return open_context(o, options, err);
-    if (is_auto(draft)
-            ? !open_best(o, name, options, err)
-            : !(strcmp(draft, "lookup") == 0 ? open_context(o, options, err) : open_drafter(o, draft, options, err)))
-        return false;
+    if (draft && !strcmp(draft, "none")) return open_context(o, context, err);
+    bool ok;
+    if (is_auto(draft)) ok = open_best(o, name, how, context, err);
+    else if (!strcmp(draft, "lookup")) ok = open_context(o, context, err);
+    else ok = open_drafter(o, draft, how, context, err);
+    if (!ok) return false;
     o->guesses.lookup = !options->tree || !o->guesses.drafter;
     o->guesses.tree_size = options->tree;
     o->guesses.chain = options->chain;

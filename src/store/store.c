@@ -10,7 +10,6 @@
 
 bool store_options(const weft_load_options *options, convert_options *out, weft_error *err) {
     *out = (convert_options){.quant = options->quant ? options->quant : "q4",
-
                              .threads = options->threads,
                              .progress = {options->progress, options->progress_user}};
     if (strcmp(out->quant, "q4") != 0 && strcmp(out->quant, "q8") != 0 && strcmp(out->quant, "none") != 0)
@@ -148,13 +147,12 @@ bool store_open(opened_model *out, const char *name, const weft_load_options *op
         if (!may_fall_back || why.code != WEFT_ERR_MEMORY) return FAIL(err, why.code, "%s", why.message);
         if (!fall_back_to_cpu(out, &how, &why, err) || !load_model(out, how.quant, options->context, err)) return false;
     }
-    return store_open_drafter(out, name, options, err);
+    return store_open_drafter(out, name, options, &how, err);
 }
 
 void store_close(opened_model *opened) {
     if (opened->backend) opened->backend->destroy(opened->backend);
-    drafter_free(opened->guesses.drafter);
-    for (size_t i = 0; i < COUNT_OF(opened->draft_files); i++) checkpoint_close(opened->draft_files[i]);
+    store_close_drafter(opened);
     model_free(opened->model);
     checkpoint_close(opened->files);
     *opened = (opened_model){0};

@@ -49,7 +49,9 @@ bool store_open(opened_model *out, const char *name, const weft_load_options *op
 void store_close(opened_model *opened);
 
 /* Its last step, which also gives the model its context. */
-bool store_open_drafter(opened_model *opened, const char *name, const weft_load_options *options, weft_error *err);
+bool store_open_drafter(opened_model *opened, const char *name, const weft_load_options *options,
+                        const convert_options *how, weft_error *err);
+void store_close_drafter(opened_model *opened);
 
 /* Fetches what `draft` names; for "auto" or NULL, the model's published drafter if it has one. */
 bool store_fetch_drafter(const char *name, const char *draft, const convert_options *options, weft_error *err);
