@@ -46,7 +46,9 @@ def check(weft, logits_of, model, quant):
     assert np.array_equal(np.frombuffer(done.stdout, np.float32).reshape(expected.shape), expected)
 
 
-@pytest.mark.parametrize("name", ["qwen3-moe-mixed", "qwen35", "qwen35-fp8", "qwen35-moe", "qwen35-moe-many"])
+@pytest.mark.parametrize(
+    "name", ["qwen3-moe-mixed", "qwen35", "qwen35-fp8", "qwen35-moe", "qwen35-moe-many", "deepseek4-fp4"]
+)
 def test_safetensors(weft, logits_of, tiny, name):
     check(weft, logits_of, tiny(name), "none")
 

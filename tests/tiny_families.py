@@ -17,6 +17,8 @@ class Tensor:
     same_as: str = ""
     dtype: str = ""  # where it is not the model's
     quantisable: bool = False  # FP8 releases store it in blocks
+    routed: bool = False  # FP4 releases store it so
+    choices: int = 0  # if set, each row is distinct whole numbers below this
 
 
 def text_config(config):
@@ -191,6 +193,77 @@ def qwen35(model):
         yield from vision_tower(model.config["vision_config"])
 
 
+# ---- DeepSeek V4 ----
+
+
+def mixer(name, config, last=False):
+    streams = config["hc_mult"]
+    rows, inputs = streams if last else (2 + streams) * streams, streams * config["hidden_size"]
+    yield Tensor(f"{name}_fn", (rows, inputs), 1 / math.sqrt(inputs), dtype="F32")
+    yield Tensor(f"{name}_base", (rows,), 1.0, dtype="F32")
+    yield replace(uniform(f"{name}_scale", 1 if last else 3, 0.5, 1.5), dtype="F32")
+
+
+def compressor(name, hidden, ratio, width):
+    channels = width * (2 if ratio == 4 else 1)
+    yield from linear(f"{name}.wkv", channels, hidden, quantisable=False)
+    yield from linear(f"{name}.wgate", channels, hidden, quantisable=False)
+    yield Tensor(f"{name}.ape", (ratio, channels), 1.0, dtype="F32")
+    yield norm(f"{name}.norm", width)
+
+
+def latent_attention(name, config, ratio):
+    hidden, rank = config["hidden_size"], config["q_lora_rank"]
+    heads, width, groups = config["num_attention_heads"], config["head_dim"], config["o_groups"]
+    yield from linear(f"{name}.wq_a", rank, hidden)
+    yield from linear(f"{name}.wq_b", heads * width, rank)
+    yield from linear(f"{name}.wkv", width, hidden)
+    yield from linear(f"{name}.wo_a", groups * config["o_lora_rank"], heads * width // groups)
+    yield from linear(f"{name}.wo_b", hidden, groups * config["o_lora_rank"])
+    yield from (norm(f"{name}.q_norm", rank), norm(f"{name}.kv_norm", width))
+    yield Tensor(f"{name}.attn_sink", (heads,), 1.0, dtype="F32")
+    if ratio:
+        yield from compressor(f"{name}.compressor", hidden, ratio, width)
+    if ratio == 4:
+        yield from compressor(f"{name}.indexer.compressor", hidden, ratio, config["index_head_dim"])
+        yield from linear(f"{name}.indexer.wq_b", config["index_n_heads"] * config["index_head_dim"], rank)
+        yield from linear(f"{name}.indexer.weights_proj", config["index_n_heads"], hidden, quantisable=False)
+
+
+def deepseek_layer(name, config, ratio, hashed):
+    hidden, count, width = config["hidden_size"], config["n_routed_experts"], config["moe_intermediate_size"]
+    for block in ("attn", "ffn"):
+        yield norm(f"{name}.{block}_norm", hidden)
+        yield from mixer(f"{name}.hc_{block}", config)
+    yield from latent_attention(f"{name}.attn", config, ratio)
+    yield from linear(f"{name}.ffn.gate", count, hidden, quantisable=False)
+    if hashed:
+        yield Tensor(
+            f"{name}.ffn.gate.tid2eid", (config["vocab_size"], config["num_experts_per_tok"]), 0, choices=count
+        )
+    else:
+        yield Tensor(f"{name}.ffn.gate.bias", (count,), 0.2, dtype="F32")
+    for expert in [*(f"experts.{number}" for number in range(count)), "shared_experts"]:
+        for kind, shape in {"w1": (width, hidden), "w3": (width, hidden), "w2": (hidden, width)}.items():
+            (matrix,) = linear(f"{name}.ffn.{expert}.{kind}", *shape)
+            yield replace(matrix, routed=expert != "shared_experts")
+
+
+def deepseek4(model):
+    config, hidden = model.config, model.config["hidden_size"]
+    yield Tensor("embed.weight", (config["vocab_size"], hidden), 1.0)
+    for index, ratio in enumerate(config["compress_ratios"][: config["num_hidden_layers"]]):
+        yield from deepseek_layer(f"layers.{index}", config, ratio, index < config["num_hash_layers"])
+    yield from linear("head", config["vocab_size"], hidden, quantisable=False)
+    yield from deepseek_layer("mtp.0", config, 0, False)
+    for name in ("e", "h"):
+        yield norm(f"mtp.0.{name}norm", hidden)
+        yield from linear(f"mtp.0.{name}_proj", hidden, hidden)
+    for prefix in ("", "mtp.0."):
+        yield norm(f"{prefix}norm", hidden)
+        yield from mixer(f"{prefix}hc_head", config, last=True)
+
+
 FAMILIES = {
     "llama": decoder,
     "qwen3": qwen3,
@@ -199,4 +272,5 @@ FAMILIES = {
     "qwen3_5_text": qwen35,
     "qwen3_5_moe": qwen35,
     "qwen3_5_moe_text": qwen35,
+    "deepseek_v4": deepseek4,
 }

@@ -148,6 +148,32 @@ def with_vision(text, tied=False):
     }
 
 
+def deepseek4_config(ratios, **more):
+    """Every matrix reads a multiple of 256 inputs. The rounding of the cache is off, since transformers lacks it."""
+    config = decoder_config("DeepseekV4", 256, 0, len(ratios), 4, model_type="deepseek_v4", torch_dtype="bfloat16")
+    del config["intermediate_size"]
+    config |= {"compress_ratios": [*ratios, 0], "num_hash_layers": 1, "num_nextn_predict_layers": 1}
+    config |= {"num_key_value_heads": 1, "head_dim": 512, "qk_rope_head_dim": 64, "sliding_window": 128}
+    config |= {"q_lora_rank": 256, "o_groups": 2, "o_lora_rank": 128, "rms_norm_eps": 1e-6}
+    config |= {"index_n_heads": 32, "index_head_dim": 128, "index_topk": 16}
+    config |= {"n_routed_experts": 6, "n_shared_experts": 1, "num_experts_per_tok": 3, "moe_intermediate_size": 256}
+    config |= {
+        "routed_scaling_factor": 1.5,
+        "swiglu_limit": 1.5,
+        "scoring_func": "sqrtsoftplus",
+        "norm_topk_prob": True,
+    }
+    config |= {
+        "hc_mult": 4,
+        "hc_sinkhorn_iters": 20,
+        "hc_eps": 1e-6,
+        "rope_theta": 10000,
+        "compress_rope_theta": 160000,
+    }
+    yarn = {"type": "yarn", "factor": 16, "original_max_position_embeddings": 256, "beta_fast": 32, "beta_slow": 1}
+    return config | {"rope_scaling": yarn, "tie_word_embeddings": False, "weft_round_cache": False} | more
+
+
 BLOCK = 128
 FP8 = {
     "quantization_config": {
@@ -229,6 +255,14 @@ MODELS = {
     "qwen35-moe-text": Model(qwen35_config(  # as save_pretrained writes it
         64, 4, (2, 1, 64), (2, 6, 32), experts=(6, 4, 64, 96), tie_word_embeddings=False,
     )),
+    "deepseek4": Model(deepseek4_config([0, 4, 128]) | FP8, fp8_scales="F8_E8M0"),  # as DeepSeek-V4-Flash-Base
+}
+# These are compared at the typical position, since weft rounds their activations or their cache.
+ROUNDED_MODELS = {
+    "deepseek4-fp4": Model(deepseek4_config(  # as DeepSeek-V4-Flash
+        [0, 4, 128], expert_dtype="fp4",
+    ) | FP8, shards=2, fp8_scales="F8_E8M0"),
+    "deepseek4-rounded-cache": Model(deepseek4_config([4], weft_round_cache=True, sliding_window=16)),
 }
 # fmt: on
 
@@ -248,15 +282,34 @@ def encode_blocks(label, values, scale_dtype):
     rows, columns = values.shape
     grid = (-(-rows // BLOCK), -(-columns // BLOCK))
     steps = 32 + random_integers(f"{label}/scales", math.prod(grid), 96).reshape(grid)
-    scales = steps / 2**15  # exact in BF16
+    powers = scale_dtype == "F8_E8M0"
+    scales = np.ldexp(1.0, steps % 3 - 10) if powers else steps / 2**15  # exact in BF16
     codes = np.arange(127)  # the next is NaN
     magnitudes = np.ldexp(np.where(codes < 8, codes, 8 + codes % 8), np.maximum(codes // 8, 1) - 10)
     scaled = values / np.kron(scales, np.ones((BLOCK, BLOCK)))[:rows, :columns]
     nearest = np.searchsorted((magnitudes[1:] + magnitudes[:-1]) / 2, np.abs(scaled))
-    return (nearest + 128 * (scaled < 0)).astype(np.uint8), encode(scales, scale_dtype)
+    stored = as_exponents(steps % 3 - 10) if powers else encode(scales, scale_dtype)
+    return (nearest + 128 * (scaled < 0)).astype(np.uint8), stored
 
 
-DTYPES = {"<f4": "F32", "<f2": "F16", "<u2": "BF16", "|u1": "F8_E4M3"}
+def as_exponents(powers):
+    """F8_E8M0, as a numpy type that stands for nothing else here."""
+    return (powers + 127).astype(np.uint8).view("V1")
+
+
+FP4_VALUES = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6], np.float32)
+
+
+def encode_fp4(values):
+    """Two E2M1 codes to a byte, and a power of two for each 32."""
+    blocks = values.reshape(len(values), -1, 32)
+    powers = np.frexp(np.abs(blocks).max(axis=2) / 6)[1]
+    scaled = np.ldexp(blocks, -powers[..., None]).reshape(values.shape)
+    codes = np.searchsorted((FP4_VALUES[1:8] + FP4_VALUES[:7]) / 2, np.abs(scaled)) + 8 * (scaled < 0)
+    return (codes[:, 0::2] | codes[:, 1::2] << 4).astype(np.uint8).view(np.int8), as_exponents(powers)
+
+
+DTYPES = {"<f4": "F32", "<f2": "F16", "<u2": "BF16", "|u1": "F8_E4M3", "|V1": "F8_E8M0", "|i1": "I8", "<i8": "I64"}
 
 
 def write_safetensors(file, arrays):
@@ -279,8 +332,14 @@ def make_arrays(name, model):
     for tensor in FAMILIES[model.config["model_type"]](model):
         label = f"{name}/{tensor.same_as or tensor.name}"
         values = (random_flat if tensor.uniform else random_bell)(label, tensor.shape) * tensor.deviation + tensor.mean
-        if model.fp8_scales and tensor.quantisable:
-            arrays[tensor.name], arrays[f"{tensor.name}_scale_inv"] = encode_blocks(label, values, model.fp8_scales)
+        scales = tensor.name.replace("weight", "scale" if model.fp8_scales == "F8_E8M0" else "weight_scale_inv")
+        if tensor.choices:
+            order = random_bits(label, tensor.shape[0] * tensor.choices).reshape(-1, tensor.choices).argsort(axis=1)
+            arrays[tensor.name] = order[:, : tensor.shape[1]].astype("<i8")
+        elif tensor.routed and model.config.get("expert_dtype") == "fp4":
+            arrays[tensor.name], arrays[scales] = encode_fp4(values)
+        elif model.fp8_scales and tensor.quantisable:
+            arrays[tensor.name], arrays[scales] = encode_blocks(label, values, model.fp8_scales)
         else:
             arrays[tensor.name] = encode(values, tensor.dtype or model.dtype)
     return arrays
@@ -337,9 +396,13 @@ def write_tokenizer(folder):
     write_json(folder / "tokenizer_config.json", settings)
 
 
+def model_named(name):
+    return (MODELS | ROUNDED_MODELS)[name]
+
+
 def write_model(folder, name, model=None):
     """Writes MODELS[name], or `model` seeded by `name`, into `folder`, and returns that."""
-    model = model or MODELS[name]
+    model = model or model_named(name)
     folder.mkdir(parents=True, exist_ok=True)
     write_json(folder / "config.json", model.config)
     write_weights(folder, name, model)
@@ -348,7 +411,7 @@ def write_model(folder, name, model=None):
 
 
 def vocabulary_size(name):
-    return text_config(MODELS[name].config)["vocab_size"]
+    return text_config(model_named(name).config)["vocab_size"]
 
 
 def fingerprint(folder):

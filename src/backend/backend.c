@@ -21,3 +21,14 @@ bool backend_check_name(const char *device, weft_error *err) {
 backend *backend_open(const char *device, int threads, weft_error *err) {
     return strcmp(device, "cuda") == 0 ? cuda_open(err) : cpu_open(threads, err);
 }
+
+bool backend_check_feature(const backend *b, int wanted, weft_error *err) {
+    static const char *const names[N_FEATURES] = {[FEATURE_LATENT_ATTENTION] = "DeepSeek V4's attention",
+                                                  [FEATURE_STREAMS] = "hyper-connections",
+                                                  [FEATURE_ROOT_SCORES] = "DeepSeek V4's routing"};
+    _Static_assert(N_FEATURES <= 64, "a bit for each");
+    bool type = wanted < N_WEIGHT_TYPES;
+    return !(b->lacks & feature_bit(wanted)) ||
+           FAIL(err, WEFT_ERR_DEVICE, "weft cannot yet run %s%s on %s; use --device cpu",
+                type ? "weights of type " : "", type ? weight_formats[wanted].name : names[wanted], b->name);
+}

@@ -6,12 +6,23 @@
 
 typedef struct backend backend;
 
+/* What not every backend has. A weight type is the feature of its own number. */
+typedef enum {
+    FEATURE_LATENT_ATTENTION = N_WEIGHT_TYPES,
+    FEATURE_STREAMS,
+    FEATURE_ROOT_SCORES, /* the fields of op_experts from total_weight on */
+    N_FEATURES,
+} feature;
+
+static inline uint64_t feature_bit(int wanted) { return (uint64_t)1 << wanted; }
+
 struct backend {
     char name[64];
     int threads;
     float free_rows;  /* roughly, the rows that it can multiply in the time of reading the weights */
     int prefill_rows; /* enough to hide reading the weights, few enough to keep others' replies flowing */
     bool lazy_memory; /* a buffer costs nothing until it is used */
+    uint64_t lacks;   /* a bit for each feature */
 
     /* Releases every buffer too. */
     void (*destroy)(backend *b);
@@ -40,3 +51,6 @@ bool backend_check_name(const char *device, weft_error *err);
 
 /* `device` is "cpu" or "cuda". 0 threads means one for each usable core. */
 backend *backend_open(const char *device, int threads, weft_error *err);
+
+/* Fails with WEFT_ERR_DEVICE, naming the feature, if the backend lacks it. */
+bool backend_check_feature(const backend *b, int wanted, weft_error *err);

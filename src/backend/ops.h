@@ -29,6 +29,7 @@ enum {
     MAX_EXPERTS = 1024,
     MAX_CHOICES = 16, /* experts for each token, a shared one included */
     MAX_TOP = 1024,
+    MAX_STREAMS = 4,
 };
 
 typedef struct {
@@ -36,9 +37,15 @@ typedef struct {
     int32_t rows, cols; /* outputs, inputs */
     bool by_rows;       /* an integer type that lies row by row, as in a GGUF file, and not in panels */
     buffer *data;
-    buffer *block_scales; /* of F8: one for each block of FP8_BLOCK rows and columns */
-    buffer *bias;         /* [rows], or NULL */
+    buffer
+        *block_scales; /* of F8: a float for each block of FP8_BLOCK rows and columns; of FP4: its blocks' last bytes */
+    buffer *bias;      /* [rows], or NULL */
 } matrix;
+
+/* Of its `data`. */
+static inline uint64_t matrix_row_bytes(const matrix *m) {
+    return m->type == WEIGHT_FP4 && m->by_rows ? (uint64_t)m->cols / 2 : weight_row_bytes(m->type, m->cols);
+}
 
 /* Inputs made ready for matrices of any type. */
 typedef struct {
@@ -129,6 +136,7 @@ typedef struct {
     activations in;
     matrix gate, up;
     buffer *out;
+    float limit; /* if set, gate * in is capped at it, and up * in at plus and minus it */
 } op_gated;
 
 /* Adds remainder * in to the REFINED_LOGITS largest logits of each row. Of equal logits the lower token wins. */
@@ -221,6 +229,92 @@ typedef struct {
     buffer *path; /* int32: the state's page, the number of guesses, then their places in batch.parents */
 } op_delta_commit;
 
+/* Pools each group of `ratio` tokens into one row. A token brings a value and a gate for each channel. */
+typedef struct {
+    int32_t width;         /* of a row; 0 if the layer has no such compressor */
+    buffer *position_bias; /* [ratio][channels], added to the gates */
+    buffer *norm;
+} compressor;
+
+enum {
+    MAX_LATENT_DIM = 512,
+    LATENT_PAIRS = 32, /* RoPE turns the last elements of a row, neighbours together */
+    MAX_LATENT_CONTEXT = 1 << 23,
+    INDEXED_RATIO = 4, /* a layer of this ratio has an indexer, and each of its rows also pools the group before */
+    INDEX_DIM = 128,
+    LATENT_NODE_BYTES = 20 << 10,
+};
+enum { POOL_ROWS, POOL_KEYS, N_POOLS }; /* what attention reads, and what the indexer does */
+
+/* DeepSeek V4's attention. One row is both key and value for all heads. A token sees the rows of the last `window`
+ * tokens and the pooled rows of finished groups: all of them, or the `index_top` that the indexer ranks highest.
+ *
+ * The window and the unfinished groups are fixed-size state. A pooled row lies in the page of its group's last token.
+ */
+typedef struct {
+    int32_t n_heads, head_dim, window, ratio; /* with a ratio of 0 nothing is pooled */
+    int32_t index_heads, index_top;
+    bool rounded; /* rows are rounded to FP8, and the indexer's vectors to FP4, as in training */
+    float epsilon;
+    buffer *frequencies, *norm, *sinks;
+    compressor pools[N_POOLS];
+    buffer *first_page, *first_state; /* this layer's shares, in the backend's own order */
+    uint64_t page_stride, state_stride;
+    buffer *guesses; /* LATENT_NODE_BYTES for each, until the commit */
+} latent_layer;
+
+static inline int latent_overlap(const latent_layer *l) { return l->ratio == INDEXED_RATIO ? 2 : 1; }
+static inline int latent_channels(const latent_layer *l, int pool) { return latent_overlap(l) * l->pools[pool].width; }
+/* The tokens that one row is pooled from. */
+static inline int latent_reach(const latent_layer *l) { return latent_overlap(l) * l->ratio; }
+static inline int latent_page_rows(const latent_layer *l) { return l->ratio ? CEIL_DIV(PAGE_TOKENS, l->ratio) : 0; }
+
+static inline uint64_t latent_page_bytes(const latent_layer *l) {
+    return sizeof(uint16_t) * (uint64_t)(latent_page_rows(l) * (l->pools[POOL_ROWS].width + l->pools[POOL_KEYS].width));
+}
+
+static inline uint64_t latent_state_bytes(const latent_layer *l) {
+    int channels = latent_channels(l, POOL_ROWS) + latent_channels(l, POOL_KEYS);
+    return sizeof(uint16_t) * (uint64_t)(l->window * l->head_dim) +
+           sizeof(float) * (uint64_t)(latent_reach(l) * 2 * channels);
+}
+
+/* Norms and turns q and kv, pools, attends, and turns the result back. Sure nodes then join the state. Without q
+ * it only stores. */
+typedef struct {
+    batch batch;
+    latent_layer layer;
+    buffer *q, *kv;
+    buffer *values[N_POOLS], *gates[N_POOLS];
+    op_multiply index_queries; /* need not be run while no row has more than index_top to choose from */
+    buffer *index_weights;     /* [rows][index_heads] */
+    int32_t n_groups;
+    buffer *out; /* [n_groups][rows][n_heads / n_groups][head_dim] */
+} op_latent;
+
+/* Makes guesses of the last pass part of the state. */
+typedef struct {
+    latent_layer layer;
+    buffer *path; /* as in op_delta_commit */
+} op_latent_commit;
+
+/* Hyper-connections: the residual is several streams, and each token decides how they feed a block and each other.
+ * This gives the block's input, clears its `update`, and leaves in `mixing` what op_update_streams needs. */
+typedef struct {
+    activations streams; /* [rows][n_streams][hidden] */
+    matrix weights;      /* a row for each stream; with `mixing`, one more for each, then one for each pair */
+    buffer *base, *scales;
+    int32_t n_streams, iterations; /* of Sinkhorn's normalisation */
+    float epsilon, floor;          /* of the RMS norm, and of the shares */
+    buffer *out, *update;          /* [rows][hidden] */
+    buffer *mixing;                /* [rows][PANEL_ROWS]; NULL if only `out` is wanted */
+} op_mix_streams;
+
+typedef struct {
+    buffer *streams, *update, *mixing;
+    int32_t n_rows, n_streams, hidden;
+} op_update_streams;
+
 typedef struct {
     matrix gate, up, down;
     buffer *channel_scales; /* of down's input; may be NULL */
@@ -240,6 +334,14 @@ typedef struct {
     bool only_q4;
     buffer *work; /* of expert_work_bytes() */
     buffer *out;
+
+    /* With a `total_weight`, an expert's score is sqrt(softplus(logit)) instead. The weights are the chosen ones'
+     * scores, scaled to that sum, and a shared expert has the weight 1. */
+    float total_weight;
+    buffer *choice_bias;   /* [n_experts], added to the scores for choosing alone */
+    buffer *token_choices; /* or, in place of choosing, int32[token][n_chosen] */
+    buffer *rows;          /* batch_row, for their tokens */
+    float limit;           /* as in op_gated */
 } op_experts;
 
 static inline uint64_t expert_work_bytes(int n_experts, int n_chosen, int hidden, int widest) {
@@ -268,7 +370,9 @@ typedef struct {
 } op_sum_squares;
 
 /* clang-format off */
-#define FOR_EACH_OP(X) \
+#define FOR_EACH_BASIC_OP(X) \
     X(embed) X(angles) X(prepare) X(multiply) X(gated) X(refine) X(top) X(gather) X(attend) X(move_slots) X(delta) \
     X(delta_commit) X(experts) X(copy) X(move_rows) X(sum_squares)
+/* A backend may lack the others, and then says so in its `lacks`. */
+#define FOR_EACH_OP(X) FOR_EACH_BASIC_OP(X) X(latent) X(latent_commit) X(mix_streams) X(update_streams)
 /* clang-format on */

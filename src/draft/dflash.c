@@ -67,7 +67,7 @@ static void find_tensors(loader *l, void *user) {
     int hidden = l->model->shape.hidden;
     load_matrix(l, &w->context, "fc", hidden, d->taps.count * hidden, 0);
     w->context_norm = load_norm(l, "hidden_norm.weight", hidden);
-    load_layers(l, "");
+    load_layers(l, "layers.");
     l->model->head.norm = load_norm(l, "norm.weight", hidden);
     load_check_leftovers(l);
 }

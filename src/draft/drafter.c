@@ -7,7 +7,9 @@
 
 enum { WAITING_SLOTS = 8 }; /* with more sequences than this in a pass, guessing gains little */
 
-bool has_mtp_head(const checkpoint *source) { return checkpoint_find(source, "mtp.norm.weight"); }
+bool has_mtp_head(const checkpoint *source) {
+    return checkpoint_find(source, "mtp.norm.weight") || checkpoint_find(source, "mtp.0.enorm.weight");
+}
 
 static uint64_t tap_bytes(const drafter *d) {
     return sizeof(float) * (uint64_t)d->taps.count * (uint64_t)d->target->shape.hidden;
@@ -25,8 +27,9 @@ drafter *drafter_load(model *target, const drafter_files *files, const model_opt
     drafter *d = calloc(1, sizeof *d);
     if (!d) return NULL_MEMORY(err);
     d->target = target;
+    bool own_head = files->main == target->source || is_mtp_config(files->main->config);
     d->kind = files->weaver                           ? &weaver_drafter
-              : files->main == target->source         ? &mtp_drafter
+              : own_head                              ? &mtp_drafter
               : is_dflash_config(files->main->config) ? &dflash_drafter
                                                       : &small_model_drafter;
     if (d->kind->load(d, files, options, err) && allocate_taps(d, err) &&

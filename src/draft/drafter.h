@@ -28,7 +28,7 @@ typedef struct {
 typedef struct drafter drafter;
 
 typedef struct {
-    const checkpoint *main;   /* the target's own for its MTP head */
+    const checkpoint *main;   /* for an MTP head, most often the target's own */
     const checkpoint *weaver; /* may be NULL */
 } drafter_files;
 

@@ -39,7 +39,7 @@ static void find_tensors(loader *l, void *user) {
         w->positions = load_values(l, positions, sizeof(float) * (uint64_t)(w->max_depth * width));
         free(positions);
     }
-    load_layers(l, "");
+    load_layers(l, "layers.");
     load_check_leftovers(l);
     w->depths = load_allocate(l, sizeof(int32_t) * MAX_QUESTIONS);
     w->pool_places = load_allocate(l, sizeof w->places);

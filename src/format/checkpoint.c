@@ -96,6 +96,12 @@ void checkpoint_close(checkpoint *c) {
     free(c);
 }
 
+bool checkpoint_is_rounded(const checkpoint *c) {
+    for (size_t i = 0; i < c->n_tensors; i++)
+        if (!strcmp(c->tensors[i].type, "I8")) return true;
+    return c->gguf;
+}
+
 const tensor *checkpoint_find(const checkpoint *c, const char *name) {
     return c->n_tensors ? bsearch(&(tensor){.name = name}, c->tensors, c->n_tensors, sizeof(tensor), by_name) : NULL;
 }

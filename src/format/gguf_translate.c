@@ -1,6 +1,7 @@
 /* Makes a GGUF look like the checkpoint that it was converted from. Values stay as they are: the families know what
  * llama.cpp's converter did to them. */
 #include "format/gguf.h"
+#include "format/gguf_names.h"
 
 #include <inttypes.h>
 #include <stdlib.h>
@@ -14,16 +15,17 @@ enum { MAX_SIZE = 1 << 24, MAX_BLOCKS = 4096, REQUIRED = -1 };
 
 typedef struct {
     const char *name, *model_type;
-    bool experts, hybrid;
+    bool experts, hybrid, latent;
     const char *sampling;
 } architecture;
 
 static const architecture architectures[] = {
-    {"llama", "llama", false, false, ""},
-    {"qwen3", "qwen3", false, false, QWEN3_SAMPLING},
-    {"qwen3moe", "qwen3_moe", true, false, QWEN3_SAMPLING},
-    {"qwen35", "qwen3_5_text", false, true, QWEN35_SAMPLING},
-    {"qwen35moe", "qwen3_5_moe_text", true, true, QWEN35_SAMPLING},
+    {"llama", "llama", false, false, false, ""},
+    {"qwen3", "qwen3", false, false, false, QWEN3_SAMPLING},
+    {"qwen3moe", "qwen3_moe", true, false, false, QWEN3_SAMPLING},
+    {"qwen35", "qwen3_5_text", false, true, false, QWEN35_SAMPLING},
+    {"qwen35moe", "qwen3_5_moe_text", true, true, false, QWEN35_SAMPLING},
+    {"deepseek4", "deepseek_v4", true, false, true, "\"temperature\": 1, "},
 };
 
 /* The first fault sticks. */
@@ -42,8 +44,12 @@ typedef struct {
 
 /* ---- The config ---- */
 
+static const json *key_of(const translator *t, const char *key) {
+    return json_get(t->c->metadata, path_format("%s.%s", t->kind->name, key).text);
+}
+
 static const json *lookup(translator *t, const char *key, bool required) {
-    const json *value = json_get(t->c->metadata, path_format("%s.%s", t->kind->name, key).text);
+    const json *value = key_of(t, key);
     if (value ? value->type != JSON_NUMBER : required)
         REFUSE(t, WEFT_ERR_FORMAT, "the key %s.%s is %s; use another file of this model", t->kind->name, key,
                value ? "not a single number" : "missing");
@@ -83,8 +89,7 @@ static void put_rope(translator *t, int head_dim) {
     put_number(t, "rope_theta", lookup(t, "rope.freq_base", false));
     if (json_number(lookup(t, "rope.scaling.attn_factor", false), 1) != 1)
         REFUSE(t, WEFT_ERR_UNSUPPORTED, "the key %s.rope.scaling.attn_factor is not supported", t->kind->name);
-    const char *type =
-        json_string(json_get(t->c->metadata, path_format("%s.rope.scaling.type", t->kind->name).text), "linear");
+    const char *type = json_string(key_of(t, "rope.scaling.type"), t->kind->latent ? "yarn" : "linear");
     const json *factor = lookup(t, "rope.scaling.factor", false);
     if (!factor) factor = lookup(t, "rope.scale_linear", false);
     if (!strcmp(type, "none") || (!strcmp(type, "linear") && json_number(factor, 0) == 0)) return;
@@ -135,6 +140,50 @@ static void put_recurrence(translator *t) {
     bytes_append_text(&t->config, "], ");
 }
 
+/* The limit of a clamp is given for each layer. */
+static void put_expert_limit(translator *t) {
+    const json *limits = key_of(t, "swiglu_clamp_exp"), *first = json_at(limits, 0);
+    const json *lists[] = {limits, key_of(t, "swiglu_clamp_shexp")};
+    for (size_t list = 0; list < COUNT_OF(lists); list++)
+        for (size_t i = 0; i < json_count(lists[list]); i++)
+            if (json_number(json_at(lists[list], i), 0) != json_number(first, 0))
+                REFUSE(t, WEFT_ERR_UNSUPPORTED, "experts with different clamps (swiglu_clamp_exp) are not supported");
+    put_number(t, "swiglu_limit", first ? first : lookup(t, "swiglu_clamp_exp", true));
+}
+
+static void put_latent(translator *t) {
+    static const char *const numbers[][2] = {{"qk_rope_head_dim", "rope.dimension_count"},
+                                             {"compress_rope_theta", "attention.compress_rope_freq_base"},
+                                             {"sliding_window", "attention.sliding_window"},
+                                             {"q_lora_rank", "attention.q_lora_rank"},
+                                             {"o_lora_rank", "attention.output_lora_rank"},
+                                             {"o_groups", "attention.output_group_count"},
+                                             {"index_n_heads", "attention.indexer.head_count"},
+                                             {"index_head_dim", "attention.indexer.key_length"},
+                                             {"index_topk", "attention.indexer.top_k"},
+                                             {"hc_mult", "hyper_connection.count"},
+                                             {"hc_sinkhorn_iters", "hyper_connection.sinkhorn_iterations"},
+                                             {"hc_eps", "hyper_connection.epsilon"},
+                                             {"num_hash_layers", "hash_layer_count"},
+                                             {"n_shared_experts", "expert_shared_count"},
+                                             {"routed_scaling_factor", "expert_weights_scale"}};
+    const json *ratios = key_of(t, "attention.compress_ratios");
+    for (size_t i = 0; i < COUNT_OF(numbers); i++) {
+        if (!ratios || !key_of(t, numbers[i][1]))
+            REFUSE(t, WEFT_ERR_UNSUPPORTED,
+                   "it lacks the key deepseek4.%s, as files from early forks of llama.cpp do; use a file made for ds4 "
+                   "or by llama.cpp itself",
+                   ratios ? numbers[i][1] : "attention.compress_ratios");
+        put_number(t, numbers[i][0], lookup(t, numbers[i][1], true));
+    }
+    put_expert_limit(t);
+    put_flag(t, "weft_round_cache", !json_is(json_get(t->c->metadata, "weft.round_cache"), JSON_FALSE));
+    if (t->failed) return;
+    bytes_append_text(&t->config, "\"compress_ratios\": ");
+    json_write(&t->config, ratios);
+    bytes_append_text(&t->config, ", ");
+}
+
 /* What generation_config.json would say. A file has room for one end token of each kind, so others go by name. */
 static void put_generation(translator *t) {
     static const char *const sampling[][2] = {{"temperature", "temp"},
@@ -170,6 +219,7 @@ static void write_config(translator *t) {
     copy_size(t, "max_position_embeddings", "context_length", REQUIRED);
     put_number(t, "rms_norm_eps", lookup(t, "attention.layer_norm_rms_epsilon", true));
     put_flag(t, "tie_word_embeddings", !checkpoint_find(t->c, "output.weight"));
+    if (t->kind->latent) put_latent(t);
     put_attention(t);
     put_feed_forward(t);
     if (t->kind->hybrid) put_recurrence(t);
@@ -179,62 +229,6 @@ static void write_config(translator *t) {
 
 /* ---- The tensors. One that no table knows keeps its name, and loading refuses it. ---- */
 
-/* A name that ends in a dot stands for its weight and its bias. */
-typedef struct {
-    const char *theirs, *ours;
-} renaming;
-
-static const renaming global_names[] = {
-    {"token_embd.", "model.embed_tokens."},
-    {"output_norm.", "model.norm."},
-    {"output.", "lm_head."},
-    {0},
-};
-
-static const renaming mtp_names[] = {
-    {"nextn.eh_proj.", "mtp.fc."},
-    {"nextn.enorm.", "mtp.pre_fc_norm_embedding."},
-    {"nextn.hnorm.", "mtp.pre_fc_norm_hidden."},
-    {"nextn.shared_head_norm.", "mtp.norm."},
-    {"nextn.embed_tokens.", "mtp.embed_tokens."},
-    {"nextn.shared_head_head.", "mtp.lm_head."},
-    {0},
-};
-
-static const renaming layer_names[] = {
-    {"attn_norm.", "input_layernorm."},
-    {"attn_q.", "self_attn.q_proj."},
-    {"attn_k.", "self_attn.k_proj."},
-    {"attn_v.", "self_attn.v_proj."},
-    {"attn_output.", "self_attn.o_proj."},
-    {"attn_q_norm.", "self_attn.q_norm."},
-    {"attn_k_norm.", "self_attn.k_norm."},
-    {"attn_qkv.", "linear_attn.in_proj_qkv."},
-    {"attn_gate.", "linear_attn.in_proj_z."},
-    {"ssm_beta.", "linear_attn.in_proj_b."},
-    {"ssm_alpha.", "linear_attn.in_proj_a."},
-    {"ssm_a", "linear_attn.decay"},
-    {"ssm_dt.bias", "linear_attn.dt_bias"},
-    {"ssm_conv1d.", "linear_attn.conv1d."},
-    {"ssm_norm.", "linear_attn.norm."},
-    {"ssm_out.", "linear_attn.out_proj."},
-    {"ffn_norm.", "post_attention_layernorm."},
-    {"post_attention_norm.", "post_attention_layernorm."},
-    {"ffn_gate.", "mlp.gate_proj."},
-    {"ffn_up.", "mlp.up_proj."},
-    {"ffn_down.", "mlp.down_proj."},
-    {"ffn_gate_inp.", "mlp.gate."},
-    {"ffn_gate_exps.weight", "mlp.experts.gate_proj"},
-    {"ffn_up_exps.weight", "mlp.experts.up_proj"},
-    {"ffn_gate_up_exps.weight", "mlp.experts.gate_up_proj"},
-    {"ffn_down_exps.weight", "mlp.experts.down_proj"},
-    {"ffn_gate_inp_shexp.", "mlp.shared_expert_gate."},
-    {"ffn_gate_shexp.", "mlp.shared_expert.gate_proj."},
-    {"ffn_up_shexp.", "mlp.shared_expert.up_proj."},
-    {"ffn_down_shexp.", "mlp.shared_expert.down_proj."},
-    {0},
-};
-
 /* What follows `stem` in `name`, or NULL if it does not stand for that name. */
 static const char *ending_after(const char *name, const char *stem) {
     if (!starts_with(name, stem)) return NULL;
@@ -242,7 +236,7 @@ static const char *ending_after(const char *name, const char *stem) {
     return (rest[-1] == '.' ? !strcmp(rest, "weight") || !strcmp(rest, "bias") : !*rest) ? rest : NULL;
 }
 
-static bool rename_by(const renaming *table, const char *name, const char *prefix, path *out) {
+static bool rename_by(const gguf_name *table, const char *name, const char *prefix, path *out) {
     for (; table->theirs; table++) {
         const char *ending = ending_after(name, table->theirs);
         if (ending) return *out = path_format("%s%s%s", prefix, table->ours, ending), true;
@@ -305,11 +299,12 @@ static path unfuse(translator *t, size_t index, int block, const char *name) {
 }
 
 static void rename_tensor(translator *t, size_t index, int n_blocks) {
+    const gguf_names *names = t->kind->latent ? &deepseek_gguf_names : &usual_gguf_names;
     const char *rest = NULL;
     int block = block_of(t->c->tensors[index].name, &rest);
     path name;
     if (block < 0 || block >= n_blocks) {
-        if (rename_by(global_names, t->c->tensors[index].name, "", &name)) set_name(t, &t->c->tensors[index], name);
+        if (rename_by(names->outer, t->c->tensors[index].name, "", &name)) set_name(t, &t->c->tensors[index], name);
         return;
     }
     path part = unfuse(t, index, block, rest);
@@ -317,11 +312,33 @@ static void rename_tensor(translator *t, size_t index, int n_blocks) {
     if (!strcmp(part.text, "ffn_gate_inp_shexp.weight") && found->rank == 1)
         found->rank = 2, found->shape[1] = found->shape[0], found->shape[0] = 1;
     bool mtp = block >= t->n_layers;
-    path prefix = path_format("%s.layers.%d.", mtp ? "mtp" : "model", mtp ? block - t->n_layers : block);
-    if (rename_by(layer_names, part.text, prefix.text, &name) ||
-        (block == t->n_layers && rename_by(mtp_names, part.text, "", &name)))
+    path prefix = path_format("%s%d.", mtp ? names->mtp_stem : names->stem, mtp ? block - t->n_layers : block);
+    if (rename_by(names->layer, part.text, prefix.text, &name) ||
+        (block == t->n_layers && rename_by(names->mtp, part.text, "", &name)))
         set_name(t, found, name);
     else if (mtp) set_name(t, found, path_format("%s%s", prefix.text, rest)); /* the main model can do without it */
+}
+
+/* DeepSeek V4's MTP head comes as a file of its own: ds4's under mtp.0., and llama.cpp's as one more block. */
+static bool is_lone_mtp_head(const checkpoint *c) {
+    bool head = checkpoint_find(c, "mtp.0.enorm.weight");
+    for (size_t i = 0; !head && i < c->n_tensors; i++) head = strstr(c->tensors[i].name, ".nextn.enorm.");
+    return head && starts_with(json_string(json_get(c->metadata, "general.architecture"), ""), "deepseek4") &&
+           !checkpoint_find(c, "blk.0.attn_norm.weight");
+}
+
+/* Its shape is the target's, so it needs no keys. */
+static void translate_mtp_head(translator *t) {
+    const gguf_names *names = &deepseek_gguf_names;
+    for (tensor *each = t->c->tensors; each < t->c->tensors + t->c->n_tensors; each++) {
+        const char *rest = each->name;
+        path name;
+        if (starts_with(rest, "mtp.0.")) rest += strlen("mtp.0.");
+        else block_of(each->name, &rest);
+        if (rename_by(names->layer, rest, "mtp.0.", &name) || rename_by(names->mtp, rest, "", &name))
+            set_name(t, each, name);
+    }
+    bytes_append_text(&t->config, "{\"only_mtp_head\": true}");
 }
 
 /* ---- The whole ---- */
@@ -349,11 +366,12 @@ static bool find_architecture(translator *t) {
     return t->kind;
 }
 
-static bool translate(translator *t) {
+static bool translate_model(translator *t) {
     checkpoint *c = t->c;
     if (!find_architecture(t)) return false;
     int n_blocks = size_of(t, "block_count", REQUIRED);
-    t->n_layers = n_blocks - size_of(t, "nextn_predict_layers", 0);
+    /* DeepSeek's files may count a head that they do not hold. */
+    t->n_layers = n_blocks - (t->kind->latent ? 0 : size_of(t, "nextn_predict_layers", 0));
     if (n_blocks > MAX_BLOCKS || t->n_layers < 1)
         REFUSE(t, WEFT_ERR_FORMAT, "a model cannot have %d layers; download the file again", t->n_layers);
     if (checkpoint_find(c, path_format("blk.%d.nextn.eh_proj.weight", t->n_layers).text) &&
@@ -362,6 +380,13 @@ static bool translate(translator *t) {
     if (t->failed) return false;
     write_config(t);
     for (size_t i = 0; i < c->n_tensors && !t->failed; i++) rename_tensor(t, i, n_blocks);
+    return true;
+}
+
+static bool translate(translator *t) {
+    checkpoint *c = t->c;
+    if (is_lone_mtp_head(c)) translate_mtp_head(t);
+    else if (!translate_model(t)) return false;
     if (t->failed) return false;
     if (t->config.failed) return FAIL_MEMORY(t->err);
     return (c->config = json_parse(&c->memory, t->config.data, t->config.length, t->err));

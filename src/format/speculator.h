@@ -6,7 +6,9 @@
 /* Whether the config is DFlash's, or that of one of its lookalikes. */
 bool is_dflash_config(const json *config);
 bool is_weaver_config(const json *config);
-/* Either, or both in Uzu's layout. */
+/* Whether it is that of a GGUF with only an MTP head. */
+bool is_mtp_config(const json *config);
+/* Any of those, or the first two in Uzu's layout. */
 bool is_speculator_config(const json *config);
 
 /* `name`, or if that is a model folder of Uzu's, its speculator. */

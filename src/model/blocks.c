@@ -32,7 +32,7 @@ void project_out(model *m, const batch *b, const projection *p) {
                                                     .n_matrices = 1,
                                                     .add = true,
                                                     .matrices = {p->matrices[0]},
-                                                    .out = {m->scratch.residual}});
+                                                    .out = {m->scratch.update}});
 }
 
 void attention_load(loader *l, attention_weights *w) {
@@ -106,6 +106,6 @@ void mlp_load(loader *l, mlp_weights *w) {
 
 void mlp_run(model *m, const batch *b, const mlp_weights *w) {
     activations in = projection_prepare(m, &w->gate_up, m->scratch.residual, NULL, b->n_rows);
-    m->backend->gated(m->backend, &(op_gated){in, w->gate_up.matrices[0], w->gate_up.matrices[1], m->scratch.mixed});
+    m->backend->gated(m->backend, &(op_gated){in, w->gate_up.matrices[0], w->gate_up.matrices[1], m->scratch.mixed, 0});
     project_out(m, b, &w->down);
 }

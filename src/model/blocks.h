@@ -37,6 +37,18 @@ typedef struct {
 } delta_weights;
 
 typedef struct {
+    projection inputs, queries, groups, output; /* the third has a band of rows for each group of heads */
+    matrix pooling[2 * N_POOLS];                /* each compressor's values and gates, from the first one's input */
+    latent_layer layer;
+    uint64_t page_offset, state_offset;
+} latent_weights;
+
+typedef struct {
+    projection weights;
+    buffer *base, *scales;
+} mixer_weights;
+
+typedef struct {
     matrix gate, up;
     projection down;
 } expert_weights;
@@ -46,15 +58,25 @@ typedef struct {
     expert_weights *experts;
     buffer *table; /* the same, for the backend */
     bool only_q4;
+    buffer *choice_bias, *token_choices;
 } moe_weights;
 
-/* Of each pair, a layer uses one. */
+/* What a family calls the parts of that block. */
+typedef struct {
+    const char *norm, *router, *routed, *shared, *gate, *up, *down;
+} moe_names;
+
+extern const moe_names usual_moe_names;
+
+/* A layer uses one block that looks at other tokens, and one that does not. */
 typedef struct {
     bool recurrent, sparse;
     attention_weights attention;
     delta_weights delta;
+    latent_weights latent;
     mlp_weights mlp;
     moe_weights moe;
+    mixer_weights mixers[2]; /* around each of the two, if the residual has streams */
 } layer;
 
 /* A pass's working memory, for MAX_PASS_ROWS rows. */
@@ -64,6 +86,9 @@ typedef struct {
     buffer *residual, *normed, *rounded, *angles;
     buffer *products[MAX_PRODUCTS], *mixed; /* a block's first products, and the input of its last */
     buffer *expert_work, *logits, *top;
+    /* What passes between layers, and what a block adds to. Both are `residual`, unless that has streams. */
+    buffer *streams, *update;
+    buffer *mixing, *pooling[2 * N_POOLS];
 } scratch;
 
 /* Enqueues the norm, scales and rounding of `in` for this projection. `chosen_rows` may be NULL. */
@@ -73,7 +98,7 @@ activations projection_prepare(model *m, const projection *p, buffer *in, buffer
 void project(model *m, const projection *p, buffer *in, buffer *chosen_rows, int n_rows, buffer *out);
 /* products[i] = matrices[i] * norm(residual) */
 activations project_in(model *m, const batch *b, const projection *p);
-/* residual += matrix * mixed */
+/* update += matrix * mixed */
 void project_out(model *m, const batch *b, const projection *p);
 
 void attention_load(loader *l, attention_weights *w);
@@ -86,10 +111,25 @@ void delta_load(loader *l, delta_weights *w);
 void delta_run(model *m, const batch *b, const delta_weights *w);
 void delta_commit(model *m, const delta_weights *w, buffer *accepted);
 
+void latent_load(loader *l, latent_weights *w);
+void latent_run(model *m, const batch *b, const latent_weights *w);
+/* Only stores what later tokens will attend to. */
+void latent_store(model *m, const batch *b, const latent_weights *w);
+void latent_commit(model *m, const latent_weights *w, buffer *accepted);
+
+/* From NAME_fn, NAME_base and NAME_scale. The `last` one only mixes the streams into one. */
+void mixer_load(loader *l, mixer_weights *w, const char *name, bool last);
+/* Makes the residual of these streams, for the block that follows. */
+void mixer_enter(model *m, const mixer_weights *w, buffer *streams, int n_rows);
+/* Adds that block's update to scratch.streams. */
+void mixer_leave(model *m, int n_rows);
+/* Every stream of scratch.streams becomes, or with `add` gains, the row of `from`. */
+void streams_spread(model *m, buffer *from, int n_rows, bool add);
+
 void mlp_load(loader *l, mlp_weights *w);
 void mlp_run(model *m, const batch *b, const mlp_weights *w);
 
-void moe_load(loader *l, moe_weights *w);
+void moe_load(loader *l, moe_weights *w, const moe_names *names);
 /* Once the experts' matrices have their places. */
 void moe_write_table(loader *l, moe_weights *w);
 void moe_run(model *m, const batch *b, const moe_weights *w);

@@ -4,7 +4,7 @@
 
 #include <string.h>
 
-static const family *const families[] = {&llama_family, &qwen3_family, &qwen35_family};
+static const family *const families[] = {&llama_family, &qwen3_family, &qwen35_family, &deepseek4_family};
 
 static bool find_family(const json *config, const family **found, weft_error *err) {
     const char *type = json_string(json_get(config, "model_type"), NULL);

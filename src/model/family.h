@@ -9,9 +9,10 @@ typedef struct family {
     void (*read_shape)(config_reader *r, model_shape *shape);
     void (*load_layer)(loader *l, layer *weights);
     void (*run_layer)(model *m, const batch *b, const layer *weights);
+    void (*find_tensors)(loader *l, void *unused); /* NULL if those around the layers have the usual names */
 } family;
 
-extern const family llama_family, qwen3_family, qwen35_family;
+extern const family llama_family, qwen3_family, qwen35_family, deepseek4_family;
 
 /* The part of a config that describes the text model. */
 const json *text_config(const json *config);

@@ -64,27 +64,38 @@ void model_embed(const model *m, const batch *b, buffer *out) {
     m->backend->embed(m->backend, &(op_embed){*b, table->matrices[0], table->remainder, table->channel_scales, out});
 }
 
-void model_tap(model *m, const taps *t, int layer, buffer *residual, int n_rows) {
-    int hidden = m->shape.hidden;
+buffer *model_join_streams(model *m, buffer *streams, int n_rows) {
+    if (!m->shape.n_streams) return streams;
+    mixer_enter(m, &m->last_mixer, streams, n_rows);
+    return m->scratch.residual;
+}
+
+void model_tap(model *m, const taps *t, int layer, buffer *streams, int n_rows) {
+    const model_shape *s = &m->shape;
+    uint64_t row_bytes = sizeof(float) * (uint64_t)s->hidden;
     for (int i = 0; t && i < t->count; i++) {
-        if (t->layers[i] != layer) continue;
-        projection norm = {.norm = layer == m->shape.n_layers ? m->head.norm : NULL, .cols = hidden};
-        m->backend->move_rows(m->backend,
-                              &(op_move_rows){.to = buffer_at(t->out, sizeof(float) * (uint64_t)(i * hidden)),
-                                              .from = projection_prepare(m, &norm, residual, NULL, n_rows).floats,
-                                              .n_rows = n_rows,
-                                              .cols = hidden,
-                                              .to_stride = t->count * hidden,
-                                              .from_stride = hidden});
+        op_move_rows op = {.to = buffer_at(t->out, (uint64_t)i * row_bytes),
+                           .from = buffer_at(streams, (uint64_t)(i % MAX(s->n_streams, 1)) * row_bytes),
+                           .n_rows = n_rows,
+                           .cols = s->hidden,
+                           .to_stride = t->count * s->hidden,
+                           .from_stride = residual_width(s)};
+        if (MIN(t->layers[i], s->n_layers - 1) != layer) continue;
+        if (t->layers[i] == s->n_layers) {
+            projection norm = {.norm = m->head.norm, .cols = s->hidden};
+            op.from = projection_prepare(m, &norm, model_join_streams(m, streams, n_rows), NULL, n_rows).floats;
+            op.from_stride = s->hidden;
+        }
+        m->backend->move_rows(m->backend, &op);
     }
 }
 
 void model_run_layers(model *m, const batch *b, const pass *p) {
     for (int i = p->first_layer; i < (p->end_layer ? p->end_layer : m->shape.n_layers); i++) {
         m->family->run_layer(m, b, &m->layers[i]);
-        model_tap(m, p->taps, i, m->scratch.residual, b->n_rows);
+        model_tap(m, p->taps, i, m->scratch.streams, b->n_rows);
     }
-    model_tap(m, p->taps, m->shape.n_layers, m->scratch.residual, b->n_rows);
+    if (p->n_outputs) model_join_streams(m, m->scratch.streams, b->n_rows);
 }
 
 void model_run_head(model *m, int n_outputs) {
@@ -99,12 +110,16 @@ bool model_forward(model *m, const pass *p, weft_error *err) {
     batch b;
     if (!model_begin(m, p, &b, err)) return false;
     backend *device = m->backend;
-    buffer *residual = m->scratch.residual;
-    uint64_t residual_bytes = (uint64_t)b.n_rows * (uint64_t)m->shape.hidden * sizeof(float);
-    if (p->residual_in) device->copy(device, &(op_copy){residual, p->residual_in, residual_bytes});
-    else model_embed(m, &b, residual);
+    const scratch *s = &m->scratch;
+    uint64_t residual_bytes = (uint64_t)b.n_rows * (uint64_t)residual_width(&m->shape) * sizeof(float);
+    if (p->residual_in) {
+        device->copy(device, &(op_copy){s->streams, p->residual_in, residual_bytes});
+    } else {
+        model_embed(m, &b, s->residual);
+        streams_spread(m, s->residual, b.n_rows, false);
+    }
     model_run_layers(m, &b, p);
-    if (p->residual_out) device->copy(device, &(op_copy){p->residual_out, residual, residual_bytes});
+    if (p->residual_out) device->copy(device, &(op_copy){p->residual_out, s->streams, residual_bytes});
     if (p->n_outputs) model_run_head(m, p->n_outputs);
     return true;
 }
@@ -155,8 +170,10 @@ void model_commit(model *m, sequence *s, int guess) {
     commit_plan plan = {0};
     sequence_commit(s, guess, &plan);
     m->backend->write(m->backend, m->scratch.commit, &plan, sizeof plan);
+    buffer *accepted = buffer_at(m->scratch.commit, offsetof(commit_plan, path));
     for (const layer *l = m->layers; l < m->layers + m->shape.n_layers; l++) {
-        if (l->recurrent) delta_commit(m, &l->delta, buffer_at(m->scratch.commit, offsetof(commit_plan, path)));
+        if (l->recurrent) delta_commit(m, &l->delta, accepted);
+        else if (m->shape.latent.n_heads) latent_commit(m, &l->latent, accepted);
         else attention_commit(m, &l->attention, buffer_at(m->scratch.commit, offsetof(commit_plan, moves)));
     }
 }

@@ -35,7 +35,7 @@ static void read_qwen3(config_reader *r, model_shape *s) {
 
 static void load_layer(loader *l, layer *w) {
     attention_load(l, &w->attention);
-    if (w->sparse) moe_load(l, &w->moe);
+    if (w->sparse) moe_load(l, &w->moe, &usual_moe_names);
     else mlp_load(l, &w->mlp);
 }
 
@@ -45,5 +45,5 @@ static void run_layer(model *m, const batch *b, const layer *w) {
     else mlp_run(m, b, &w->mlp);
 }
 
-const family llama_family = {"llama", {"llama"}, read_llama, load_layer, run_layer};
-const family qwen3_family = {"qwen3", {"qwen3", "qwen3_moe"}, read_qwen3, load_layer, run_layer};
+const family llama_family = {"llama", {"llama"}, read_llama, load_layer, run_layer, NULL};
+const family qwen3_family = {"qwen3", {"qwen3", "qwen3_moe"}, read_qwen3, load_layer, run_layer, NULL};

@@ -10,6 +10,10 @@
 
 void load_fail_memory(loader *l) { l->failed = l->failed || !FAIL_MEMORY(l->err); }
 
+void load_require(loader *l, int wanted) {
+    l->failed = l->failed || !backend_check_feature(l->model->backend, wanted, l->err);
+}
+
 static void remember(loader *l, bytes *list, const void *item, size_t size) {
     bytes_append(list, item, size);
     if (list->failed) load_fail_memory(l);
@@ -55,15 +59,32 @@ static void check_shape(loader *l, const tensor *t, const int64_t *shape, int ra
                   tensor_label(t), shape_text(t->shape, t->rank).text, shape_text(shape, rank).text);
 }
 
-/* A tensor of this shape in a type that we can compute with. */
-static const tensor *take_weights(loader *l, const char *name, const char *suffix, const int64_t *shape, int rank,
-                                  weight_type *type) {
+static const tensor *take_required(loader *l, const char *name, const char *suffix) {
     const tensor *t = take(l, name, suffix);
-    bool gguf = l->model->source->gguf;
     if (!t)
         LOAD_FAIL(l, WEFT_ERR_FORMAT, "the tensor %s%s%s is missing; the weights do not match the config", l->prefix,
                   name, suffix);
-    else if (!weight_type_named(t->type, type) || !(gguf || weight_is_float(*type)))
+    return t;
+}
+
+/* The same, of this type and shape. */
+static const tensor *take_typed(loader *l, const char *name, const char *suffix, const char *type, int rows, int cols) {
+    const tensor *t = take_required(l, name, suffix);
+    if (t && strcmp(t->type, type) != 0)
+        LOAD_FAIL(l, WEFT_ERR_UNSUPPORTED, "%s has the type %s, but must be %s", tensor_label(t), t->type, type);
+    if (t) check_shape(l, t, (int64_t[]){rows, cols}, 2);
+    return l->failed ? NULL : t;
+}
+
+static bool has_type(const tensor *t, const char *type) { return t && !strcmp(t->type, type); }
+
+/* A tensor of this shape in a type that we can compute with. */
+static const tensor *take_weights(loader *l, const char *name, const char *suffix, const int64_t *shape, int rank,
+                                  weight_type *type) {
+    const tensor *t = take_required(l, name, suffix);
+    bool gguf = l->model->source->gguf;
+    if (!t) return NULL;
+    if (!weight_type_named(t->type, type) || !(gguf || weight_is_float(*type)))
         LOAD_FAIL(l, WEFT_ERR_UNSUPPORTED, "%s has the type %s, which weft cannot compute with; %s", tensor_label(t),
                   t->type,
                   gguf ? "use another file of this model, such as Q4_K_M" : "it reads F32, F16, BF16 and F8_E4M3");
@@ -106,6 +127,13 @@ static buffer *load_with_offset(loader *l, const char *name, int count, float of
 
 buffer *load_vector(loader *l, const char *name, int count) { return load_with_offset(l, name, count, 0); }
 
+buffer *load_table(loader *l, const char *name, int rows, int cols) {
+    float *values = read_floats(l, name, (int64_t[]){rows, cols}, 2, 0);
+    buffer *out = load_values(l, values, sizeof(float) * (size_t)rows * (size_t)cols);
+    free(values);
+    return out;
+}
+
 buffer *load_norm(loader *l, const char *name, int count) {
     return load_with_offset(l, name, count, l->model->shape.norms_from_zero ? 1 : 0);
 }
@@ -113,6 +141,27 @@ buffer *load_norm(loader *l, const char *name, int count) {
 void load_input_norm(loader *l, projection *p, const char *name, int count) {
     p->norm = load_norm(l, path_format("%s.weight", name).text, count);
     if (l->model->shape.norm_bias) p->norm_bias = load_vector(l, path_format("%s.bias", name).text, count);
+}
+
+buffer *load_numbers(loader *l, const char *name, int rows, int cols, int end) {
+    bool wide = has_type(find(l, name, ""), "I64");
+    const tensor *t = l->model->random ? NULL : take_typed(l, name, "", wide ? "I64" : "I32", rows, cols);
+    size_t count = (size_t)rows * (size_t)cols;
+    int32_t *numbers = l->failed ? NULL : malloc(count * sizeof *numbers);
+    for (size_t i = 0; numbers && i < count; i++) {
+        int64_t number = (int64_t)(i % (size_t)end);
+        if (t && wide) memcpy(&number, t->data + 8 * i, 8);
+        else if (t) number = (int32_t)load_u32(t->data + 4 * i);
+        if (t && (number < 0 || number >= end))
+            LOAD_FAIL(l, WEFT_ERR_FORMAT,
+                      "row %zu of %s holds %" PRId64 ", which is not from 0 to %d; download it again", i / (size_t)cols,
+                      tensor_label(t), number, end - 1);
+        numbers[i] = (int32_t)number;
+    }
+    keep(l, t);
+    buffer *out = load_values(l, numbers, count * sizeof *numbers);
+    free(numbers);
+    return out;
 }
 
 /* The converted form of the matrix, if the source has it. */
@@ -131,18 +180,42 @@ static const void *take_rounded(loader *l, const char *name, matrix *out) {
     return NULL;
 }
 
+float block_scale_at(const tensor *scales, size_t i) {
+    weight_type type;
+    float scale;
+    if (!weight_type_named(scales->type, &type)) return ldexpf(1, scales->data[i] - 127); /* F8_E8M0 */
+    floats_read(type, scales->data + i * (size_t)weight_formats[type].block_bytes, 1, &scale);
+    return scale;
+}
+
 /* Despite its name, weight_scale_inv multiplies. */
 static void take_block_scales(loader *l, const matrix_source *from, stored_matrix *stored) {
     if (from->part.tensor || stored->layer < 0 || stored->layer == l->model->shape.n_layers ||
         from->flags & NEVER_ROUNDED)
         LOAD_FAIL(l, WEFT_ERR_UNSUPPORTED,
                   "%s is in FP8, which weft reads only for a layer's large matrices, one to a tensor", stored->name);
-    int64_t shape[] = {CEIL_DIV(from->rows, FP8_BLOCK), CEIL_DIV(from->cols, FP8_BLOCK)};
+    int rows = CEIL_DIV(from->rows, FP8_BLOCK), cols = CEIL_DIV(from->cols, FP8_BLOCK);
+    size_t count = (size_t)rows * (size_t)cols;
+    const char *suffix = find(l, from->name, ".scale") ? ".scale" : ".weight_scale_inv";
     weight_type type = WEIGHT_F32;
-    stored->block_scales = take_weights(l, from->name, ".weight_scale_inv", shape, 2, &type);
-    float *scales = tensor_floats(l, stored->block_scales, type, (size_t)(shape[0] * shape[1]), 1);
-    stored->matrix->block_scales = load_values(l, scales, sizeof(float) * (size_t)(shape[0] * shape[1]));
+    bool powers = has_type(find(l, from->name, suffix), "F8_E8M0");
+    const tensor *t = stored->block_scales =
+        powers ? take_typed(l, from->name, suffix, "F8_E8M0", rows, cols)
+               : take_weights(l, from->name, suffix, (int64_t[]){rows, cols}, 2, &type);
+    float *scales = tensor_floats(l, powers ? NULL : t, type, count, 1);
+    for (size_t i = 0; powers && t && scales && i < count; i++) scales[i] = block_scale_at(t, i);
+    stored->matrix->block_scales = load_values(l, scales, sizeof(float) * count);
     free(scales);
+}
+
+static void take_fp4(loader *l, const matrix_source *from, stored_matrix *stored) {
+    if (from->cols % GROUP_COLS)
+        LOAD_FAIL(l, WEFT_ERR_UNSUPPORTED, "%s is %d wide; weft needs a multiple of %d", stored->name, from->cols,
+                  GROUP_COLS);
+    const tensor *codes = take_typed(l, from->name, ".weight", "I8", from->rows, from->cols / 2);
+    stored->block_scales = take_typed(l, from->name, ".scale", "F8_E8M0", from->rows, from->cols / FP4_BLOCK);
+    stored->data = codes ? codes->data : NULL;
+    stored->matrix->type = WEIGHT_FP4, stored->matrix->by_rows = true;
 }
 
 static void take_original(loader *l, const matrix_source *from, stored_matrix *stored) {
@@ -150,7 +223,8 @@ static void take_original(loader *l, const matrix_source *from, stored_matrix *s
     matrix *out = stored->matrix;
     const tensor *t =
         part->tensor ? take_weights(l, part->tensor, "", (int64_t[]){part->count, part->rows, out->cols}, 3, &out->type)
-                     : take_weights(l, from->name, ".weight", (int64_t[]){out->rows, out->cols}, 2, &out->type);
+                     : take_weights(l, from->name, from->flags & BARE_NAME ? "" : ".weight",
+                                    (int64_t[]){out->rows, out->cols}, 2, &out->type);
     if (!t) return;
     stored->data =
         t->data + weight_row_bytes(out->type, out->cols) * (uint64_t)(part->index * part->rows + part->first_row);
@@ -184,7 +258,9 @@ void load_matrix_from(loader *l, projection *input, matrix *out, const matrix_so
     *out = (matrix){
         .type = from->flags & NEVER_ROUNDED ? WEIGHT_BF16 : l->random_type, .rows = from->rows, .cols = from->cols};
     stored_matrix stored = new_matrix(l, input, out, from->name, from->flags);
-    if (!stored.data && !m->random) take_original(l, from, &stored);
+    bool fp4 = from->flags & ROUTED && has_type(find(l, from->name, ".weight"), "I8");
+    if (!stored.data && !m->random) (fp4 ? take_fp4 : take_original)(l, from, &stored);
+    load_require(l, (int)out->type);
     if (l->failed) return;
     uint64_t size = add_matrix(l, &stored);
     if (l->layer >= 0 && !(from->flags & NOT_COUNTED)) m->pass_bytes += size;
@@ -247,6 +323,13 @@ static void make_up(uint8_t *data, const matrix *m, uint64_t seed) {
     }
 }
 
+static void place_exponents(loader *l, const stored_matrix *stored) {
+    matrix *to = stored->matrix, exponents = {WEIGHT_F8 /* for its size */, to->rows, .cols = to->cols / FP4_BLOCK};
+    if (!l->model->backend->place(l->model->backend, &exponents, stored->block_scales->data, false))
+        load_fail_memory(l);
+    to->block_scales = exponents.data;
+}
+
 void load_place_matrices(loader *l) {
     model *m = l->model;
     stored_matrix *stored = (stored_matrix *)m->matrices.data;
@@ -260,6 +343,7 @@ void load_place_matrices(loader *l) {
         if (!stored[i].data || !m->backend->place(m->backend, to, stored[i].data, !(stored[i].flags & SPARSE)))
             load_fail_memory(l);
         else if (!m->random && (const void *)to->data != stored[i].data) /* it was copied */
-            system_forget_mapped(stored[i].data, weight_row_bytes(to->type, to->cols) * (uint64_t)to->rows);
+            system_forget_mapped(stored[i].data, matrix_row_bytes(to) * (uint64_t)to->rows);
+        if (to->type == WEIGHT_FP4) place_exponents(l, &stored[i]);
     }
 }

@@ -26,6 +26,8 @@ struct loader {
 };
 
 void load_fail_memory(loader *l);
+/* Fails if the backend lacks the feature. */
+void load_require(loader *l, int wanted);
 bool has_tensor(const loader *l, const char *name);
 
 /* NULL once there is a fault. */
@@ -36,10 +38,17 @@ buffer *load_values(loader *l, const void *data, uint64_t size);
 /* A float tensor as f32, from malloc, or NULL. A model without weights gets the value `typical` throughout. */
 float *read_floats(loader *l, const char *name, const int64_t *shape, int rank, float typical);
 buffer *load_vector(loader *l, const char *name, int count);
+buffer *load_table(loader *l, const char *name, int rows, int cols);
 /* The same, with the one added back if the family stores norms without it. */
 buffer *load_norm(loader *l, const char *name, int count);
 /* The norm before a projection, with its bias if the family has those. `name` is without .weight. */
 void load_input_norm(loader *l, projection *p, const char *name, int count);
+
+/* An I32 or I64 tensor [rows][cols] as int32. Each must be from 0 to below `end`. */
+buffer *load_numbers(loader *l, const char *name, int rows, int cols, int end);
+
+/* Entry i of a tensor of block scales. */
+float block_scale_at(const tensor *scales, size_t i);
 
 enum {
     WITH_BIAS = 1,     /* there is a NAME.bias too */
@@ -47,6 +56,7 @@ enum {
     SPARSE = 4,        /* a pass may read little or none of it */
     NOT_COUNTED = 8,   /* in what one token reads */
     ROUTED = 16,       /* a pass reads it if any of its rows chooses it */
+    BARE_NAME = 32,    /* the tensor is NAME, without .weight */
 };
 
 /* Rows first_row.. of entry `index` of the tensor [count][rows][cols]. */
@@ -62,8 +72,8 @@ typedef struct {
     matrix_part part; /* if its tensor is set, where the matrix is in place of NAME.weight */
 } matrix_source;
 
-/* Loads every layer of the model's family, from ROOTlayers.N. */
-void load_layers(loader *l, const char *root);
+/* Loads every layer of the model's family. `stem` is what comes before a layer's number. */
+void load_layers(loader *l, const char *stem);
 
 /* Loads a matrix that reads the projection's input. Its data is placed once everything is found. */
 void load_matrix_from(loader *l, projection *input, matrix *out, const matrix_source *from);

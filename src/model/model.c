@@ -11,8 +11,8 @@ static bool read_quant(loader *l, const model_options *options) {
     const char *version = json_string(json_get(m->source->metadata, FORMAT_KEY), NULL);
     if (version && strcmp(version, FORMAT_VERSION) != 0)
         return FAIL(l->err, WEFT_ERR_UNSUPPORTED, "it has format version %s, from a newer weft; upgrade weft", version);
-    m->quant = m->random ? options->random_quant
-                         : json_string(json_get(m->source->metadata, QUANT_KEY), m->source->gguf ? "gguf" : "none");
+    const char *stored = m->source->gguf ? "gguf" : checkpoint_is_rounded(m->source) ? "fp4" : "none";
+    m->quant = m->random ? options->random_quant : json_string(json_get(m->source->metadata, QUANT_KEY), stored);
     if (!weight_type_named(m->quant, &l->random_type)) l->random_type = WEIGHT_BF16;
     return true;
 }
@@ -26,10 +26,10 @@ static void read_rope_divisors(loader *l) {
     free(divisors);
 }
 
-void load_layers(loader *l, const char *root) {
+void load_layers(loader *l, const char *stem) {
     model *m = l->model;
     for (l->layer = 0; l->layer < m->shape.n_layers && !l->failed; l->layer++) {
-        snprintf(l->prefix, sizeof l->prefix, "%slayers.%d.", root, l->layer);
+        snprintf(l->prefix, sizeof l->prefix, "%s%d.", stem, l->layer);
         m->layers[l->layer] = (layer){.recurrent = m->shape.recurrent[l->layer], .sparse = m->shape.sparse[l->layer]};
         m->family->load_layer(l, &m->layers[l->layer]);
     }
@@ -46,7 +46,7 @@ static void find_tensors(loader *l, void *unused) {
     read_rope_divisors(l);
     l->layer = -1;
     if (!s->tied) load_matrix(l, &m->embedding, table.text, s->vocabulary, s->hidden, SPARSE);
-    load_layers(l, root);
+    load_layers(l, path_format("%slayers.", root).text);
     m->head.norm = load_norm(l, path_format("%snorm.weight", root).text, s->hidden);
     load_matrix(l, &m->head, s->tied ? table.text : "lm_head", s->vocabulary, s->hidden, 0);
     load_remainder(l, &m->head);
@@ -66,7 +66,14 @@ static void allocate_scratch(loader *l) {
     s->batch.parents = allocate_rows(l, sizeof(int32_t) * MAX_GUESSES);
     s->outputs = allocate_rows(l, sizeof(int32_t));
     s->commit = load_allocate(l, sizeof(commit_plan));
-    s->residual = allocate_rows(l, hidden);
+    s->streams = s->update = s->residual = allocate_rows(l, hidden);
+    if (shape->n_streams) {
+        s->streams = allocate_rows(l, hidden * (uint64_t)shape->n_streams);
+        s->update = allocate_rows(l, hidden);
+        s->mixing = allocate_rows(l, sizeof(float) * PANEL_ROWS);
+    }
+    for (size_t i = 0; shape->latent.n_heads && i < COUNT_OF(s->pooling); i++)
+        s->pooling[i] = allocate_rows(l, sizeof(float) * 2 * MAX_LATENT_DIM);
     s->normed = allocate_rows(l, MAX(hidden, widest));
     s->rounded = load_allocate(l, rounded_bytes(MAX_PASS_ROWS, l->widest));
     s->angles = allocate_rows(l, sizeof(float) * MAX_HEAD_DIM);
@@ -117,7 +124,9 @@ model *model_assemble(const checkpoint *source, const model_recipe *recipe, back
 model *model_load(const checkpoint *source, backend *b, const model_options *options, weft_error *err) {
     model_shape shape;
     model_recipe recipe = {.shape = &shape, .find_tensors = find_tensors};
-    return family_read(source, &recipe.family, &shape, err) ? model_assemble(source, &recipe, b, options, err) : NULL;
+    if (!family_read(source, &recipe.family, &shape, err)) return NULL;
+    if (recipe.family->find_tensors) recipe.find_tensors = recipe.family->find_tensors;
+    return model_assemble(source, &recipe, b, options, err);
 }
 
 void model_free(model *m) {

@@ -24,11 +24,12 @@ struct model {
     model_shape shape;
     backend *backend;
     const checkpoint *source;
-    const char *quant; /* "q4", "q8", "none" or "gguf" */
+    const char *quant; /* "q4", "q8", "none", "gguf" or "fp4" */
     bool random;       /* the source had a shape but no weights */
 
     projection embedding, head; /* when tied, the embedding is a copy of the head */
     layer *layers;
+    mixer_weights last_mixer;
     buffer *frequencies;
 
     uint64_t weight_bytes;
@@ -76,7 +77,8 @@ bool model_open_context(model *const *models, int count, const model_options *op
 
 enum { MAX_TAPS = 32, TOP_CANDIDATES = 16, BEST_LOGITS = REFINED_LOGITS };
 
-/* Copies of the residual after some layers, for a drafter. Layer n_layers stands for the final norm. */
+/* Copies of the residual after some layers, for a drafter. Layer n_layers stands for the final norm. Of a residual with
+ * streams, tap i gets stream i % n_streams. */
 typedef struct {
     int count, layers[MAX_TAPS];
     buffer *out; /* [rows][count][hidden] */
@@ -88,7 +90,7 @@ typedef struct {
     const int32_t *outputs; /* the rows that need logits */
     int n_outputs;
     int first_layer, end_layer; /* 0, 0: all */
-    buffer *residual_in;        /* [rows][hidden], in place of the embeddings; may be NULL */
+    buffer *residual_in;        /* [rows][residual_width()], in place of the embeddings; may be NULL */
     buffer *residual_out;       /* may be NULL */
     const taps *taps;           /* may be NULL */
     int position_shift;         /* for RoPE alone */
@@ -103,9 +105,12 @@ bool model_forward(model *m, const pass *p, weft_error *err);
 bool model_begin(model *m, const pass *p, batch *b, weft_error *err);
 void model_embed(const model *m, const batch *b, buffer *out);
 void model_run_layers(model *m, const batch *b, const pass *p);
+/* What the final norm reads, given the last layer's output. */
+buffer *model_join_streams(model *m, buffer *streams, int n_rows);
 /* Leaves the logits in scratch.logits, and their normed inputs in scratch.normed. */
 void model_run_head(model *m, int n_outputs);
-void model_tap(model *m, const taps *t, int layer, buffer *residual, int n_rows);
+/* Takes the taps that follow this layer from its output. */
+void model_tap(model *m, const taps *t, int layer, buffer *streams, int n_rows);
 
 /* Waits for the last pass and copies the logits of its outputs first..first + count to out[count][vocabulary]. */
 bool model_read_logits(model *m, float *out, int first, int count, weft_error *err);
@@ -119,7 +124,7 @@ bool model_read_top(model *m, candidate *out, int n_rows, int cols, int count, w
 int32_t model_sample(model *m, sampler *s, const sampling *how, int output, const candidate best[BEST_LOGITS],
                      const token_list *history, size_t n_prompt, weft_error *err);
 
-/* Makes the path down to `guess` (-1: no guess) part of the sequence. If the model has recurrent layers, guesses last
+/* Makes the path down to `guess` (-1: no guess) part of the sequence. If the model has fixed-size state, guesses last
  * only until the next pass, unless that pass and the one before hold this sequence alone. */
 void model_commit(model *m, sequence *s, int guess);
 

@@ -3,40 +3,67 @@
 
 #include <stdlib.h>
 
+const moe_names usual_moe_names = {"post_attention_layernorm.weight",
+                                   "mlp.gate",
+                                   "mlp.experts",
+                                   "mlp.shared_expert",
+                                   "gate_proj",
+                                   "up_proj",
+                                   "down_proj"};
+
 static int experts_in(const model_shape *s) { return s->n_experts + (s->shared_expert_width > 0); }
 
 /* A layer's experts are separate tensors, one stack for each kind, or a stack whose entries are gate rows, then up
  * rows. */
-static void load_routed(loader *l, projection *input, matrix *out, int number, const char *kind, int rows, int cols) {
-    int n = l->model->shape.n_experts;
-    path name = path_format("mlp.experts.%d.%s", number, kind), stack = path_format("mlp.experts.%s", kind);
-    matrix_source from = {
-        name.text, rows, cols, SPARSE | ROUTED | (number >= l->model->shape.n_chosen ? NOT_COUNTED : 0), {0}};
-    if (has_tensor(l, stack.text)) from.part = (matrix_part){stack.text, n, rows, number, 0};
-    else if (kind[0] != 'd' && has_tensor(l, "mlp.experts.gate_up_proj"))
-        from.part = (matrix_part){"mlp.experts.gate_up_proj", n, 2 * rows, number, kind[0] == 'u' ? rows : 0};
+static void load_routed(loader *l, const moe_names *names, projection *input, matrix *out, int number,
+                        const char *kind) {
+    const model_shape *s = &l->model->shape;
+    bool down = kind == names->down;
+    int rows = down ? s->hidden : s->expert_width, cols = down ? s->expert_width : s->hidden;
+    path name = path_format("%s.%d.%s", names->routed, number, kind), stack = path_format("%s.%s", names->routed, kind);
+    path fused = path_format("%s.gate_up_proj", names->routed);
+    matrix_source from = {name.text, rows, cols, SPARSE | ROUTED | (number >= s->n_chosen ? NOT_COUNTED : 0), {0}};
+    if (has_tensor(l, stack.text)) from.part = (matrix_part){stack.text, s->n_experts, rows, number, 0};
+    else if (!down && has_tensor(l, fused.text))
+        from.part = (matrix_part){fused.text, s->n_experts, 2 * rows, number, kind == names->up ? rows : 0};
     load_matrix_from(l, input, out, &from);
 }
 
-void moe_load(loader *l, moe_weights *w) {
+static void load_shared(loader *l, const moe_names *names, projection *input, matrix *out, const char *kind, int rows,
+                        int cols) {
+    load_matrix_from(l, input, out,
+                     &(matrix_source){path_format("%s.%s", names->shared, kind).text, rows, cols, 0, {0}});
+}
+
+static void load_root_scores(loader *l, moe_weights *w, const char *router) {
     const model_shape *s = &l->model->shape;
-    int hidden = s->hidden, width = s->expert_width, shared = s->shared_expert_width;
+    load_require(l, FEATURE_ROOT_SCORES);
+    if (l->layer < s->n_hashed)
+        w->token_choices =
+            load_numbers(l, path_format("%s.tid2eid", router).text, s->vocabulary, s->n_chosen, s->n_experts);
+    else w->choice_bias = load_vector(l, path_format("%s.bias", router).text, s->n_experts);
+}
+
+void moe_load(loader *l, moe_weights *w, const moe_names *names) {
+    const model_shape *s = &l->model->shape;
+    int hidden = s->hidden, shared = s->shared_expert_width;
     w->experts = arena_alloc(&l->model->memory, (size_t)experts_in(s), sizeof *w->experts);
     if (!w->experts) load_fail_memory(l);
-    w->router.norm = load_norm(l, "post_attention_layernorm.weight", hidden);
-    load_matrix(l, &w->router, "mlp.gate", s->n_experts, hidden, NEVER_ROUNDED);
-    if (shared) load_matrix(l, &w->router, "mlp.shared_expert_gate", 1, hidden, NEVER_ROUNDED);
+    w->router.norm = load_norm(l, names->norm, hidden);
+    load_matrix(l, &w->router, names->router, s->n_experts, hidden, NEVER_ROUNDED);
+    if (s->total_weight > 0) load_root_scores(l, w, names->router);
+    else if (shared) load_matrix(l, &w->router, path_format("%s_gate", names->shared).text, 1, hidden, NEVER_ROUNDED);
     for (int i = 0; w->experts && i < s->n_experts; i++) {
         expert_weights *e = &w->experts[i];
-        load_routed(l, &w->router, &e->gate, i, "gate_proj", width, hidden);
-        load_routed(l, &w->router, &e->up, i, "up_proj", width, hidden);
-        load_routed(l, &e->down, &e->down.matrices[0], i, "down_proj", hidden, width);
+        load_routed(l, names, &w->router, &e->gate, i, names->gate);
+        load_routed(l, names, &w->router, &e->up, i, names->up);
+        load_routed(l, names, &e->down, &e->down.matrices[0], i, names->down);
     }
     if (!shared || !w->experts) return;
     expert_weights *e = &w->experts[s->n_experts];
-    load_matrix_from(l, &w->router, &e->gate, &(matrix_source){"mlp.shared_expert.gate_proj", shared, hidden, 0, {0}});
-    load_matrix_from(l, &w->router, &e->up, &(matrix_source){"mlp.shared_expert.up_proj", shared, hidden, 0, {0}});
-    load_matrix(l, &e->down, "mlp.shared_expert.down_proj", hidden, shared, 0);
+    load_shared(l, names, &w->router, &e->gate, names->gate, shared, hidden);
+    load_shared(l, names, &w->router, &e->up, names->up, shared, hidden);
+    load_shared(l, names, &e->down, &e->down.matrices[0], names->down, hidden, shared);
 }
 
 void moe_write_table(loader *l, moe_weights *w) {
@@ -58,12 +85,17 @@ void moe_run(model *m, const batch *b, const moe_weights *w) {
     m->backend->experts(m->backend, &(op_experts){.in = in,
                                                   .router_logits = s->products[0],
                                                   .renormalize = m->shape.renormalize,
-                                                  .shared_logits = m->shape.shared_expert_width ? s->products[1] : NULL,
+                                                  .shared_logits = w->router.n_matrices > 1 ? s->products[1] : NULL,
                                                   .experts = w->table,
                                                   .n_experts = m->shape.n_experts,
                                                   .n_chosen = m->shape.n_chosen,
                                                   .widest = MAX(m->shape.expert_width, m->shape.shared_expert_width),
                                                   .only_q4 = w->only_q4,
                                                   .work = s->expert_work,
-                                                  .out = s->residual});
+                                                  .out = s->update,
+                                                  .total_weight = m->shape.total_weight,
+                                                  .choice_bias = w->choice_bias,
+                                                  .token_choices = w->token_choices,
+                                                  .rows = b->rows,
+                                                  .limit = m->shape.expert_limit});
 }

@@ -51,7 +51,7 @@ static void read_qwen35(config_reader *r, model_shape *s) {
 static void load_layer(loader *l, layer *w) {
     if (w->recurrent) delta_load(l, &w->delta);
     else attention_load(l, &w->attention);
-    if (w->sparse) moe_load(l, &w->moe);
+    if (w->sparse) moe_load(l, &w->moe, &usual_moe_names);
     else mlp_load(l, &w->mlp);
 }
 
@@ -62,5 +62,6 @@ static void run_layer(model *m, const batch *b, const layer *w) {
     else mlp_run(m, b, &w->mlp);
 }
 
-const family qwen35_family = {
-    "qwen3.5", {"qwen3_5", "qwen3_5_text", "qwen3_5_moe", "qwen3_5_moe_text"}, read_qwen35, load_layer, run_layer};
+const family qwen35_family = {"qwen3.5",   {"qwen3_5", "qwen3_5_text", "qwen3_5_moe", "qwen3_5_moe_text"},
+                              read_qwen35, load_layer,
+                              run_layer,   NULL};

@@ -37,12 +37,24 @@ static void scale_yarn(config_reader *r, model_shape *s, double factor, double o
     s->max_context = (int)fmin(fmax(s->max_context, original * factor), MAX_CONTEXT);
 }
 
+static const json *scaling_of(const json *config) {
+    const json *old = json_get(config, "rope_scaling");
+    return json_present(old) ? old : json_get(config, "rope_parameters");
+}
+
 void shape_read_rope(config_reader *r, model_shape *s, double turned_share) {
-    const json *config = r->object, *old = json_get(config, "rope_scaling");
+    const json *config = r->object;
     double theta = config_real(r, "rope_theta", 1e4), share = config_real(r, "partial_rotary_factor", turned_share);
-    r->object = json_present(old) ? old : json_get(config, "rope_parameters");
+    r->object = scaling_of(config);
     theta = config_real(r, "rope_theta", theta);
     s->n_pairs = (int)(s->head_dim * fmin(config_real(r, "partial_rotary_factor", share), 1) + 1e-3) / 2;
+    r->object = config;
+    shape_scale_rope(r, s, theta);
+}
+
+void shape_scale_rope(config_reader *r, model_shape *s, double theta) {
+    const json *config = r->object;
+    r->object = scaling_of(config);
     s->rope_magnitude = 1;
     for (int i = 0; i < s->n_pairs; i++) s->frequencies[i] = 1 / powf((float)theta, (float)i / (float)s->n_pairs);
 

@@ -25,7 +25,20 @@ typedef struct {
     bool sparse[MAX_LAYERS]; /* experts in place of the MLP */
     int n_experts, n_chosen, expert_width, shared_expert_width;
     bool renormalize;
+    float total_weight, expert_limit; /* as in op_experts */
+    int n_hashed;                     /* the first layers, in which the token alone chooses the experts */
+
+    latent_layer latent; /* its sizes alone; no heads unless every layer attends in this way */
+    int query_rank, output_groups, output_rank;
+    uint8_t ratios[MAX_LAYERS];
+    float pooling_frequencies[LATENT_PAIRS]; /* for layers with a ratio */
+
+    int n_streams, sinkhorn_iterations; /* no streams: a plain residual */
+    float stream_floor;
 } model_shape;
+
+/* The floats that pass from one layer to the next for each token. */
+static inline int residual_width(const model_shape *s) { return MAX(s->n_streams, 1) * s->hidden; }
 
 /* Reads keys of one JSON object. The first fault sticks, and later calls return harmless values. */
 typedef struct {
@@ -46,7 +59,8 @@ bool config_flag(config_reader *r, const char *key, bool fallback);
 /* Records a fault, unless there is one already. */
 #define CONFIG_FAIL(r, ...) ((r)->failed ? (void)0 : (error_set((r)->err, __VA_ARGS__), (void)((r)->failed = true)))
 
-/* The keys that every family has. `head_dim` is the default for that key; 0 means hidden / heads. */
+/* The keys that every family has. `head_dim` is the default for that key, and may raise its limit; 0 means hidden /
+ * heads. */
 void shape_read_common(config_reader *r, model_shape *shape, int head_dim);
 
 /* The keys of a mixture of experts, for every layer. */
@@ -54,3 +68,5 @@ void shape_read_experts(config_reader *r, model_shape *shape);
 
 /* Fills the RoPE fields from either spelling of the keys. `turned_share` is the default share of a head that turns. */
 void shape_read_rope(config_reader *r, model_shape *shape, double turned_share);
+/* Its second half, for n_pairs that is known. */
+void shape_scale_rope(config_reader *r, model_shape *shape, double theta);

@@ -76,6 +76,12 @@ void decode_mxfp4(const uint8_t *block, decoded_block *out) {
     set_centred(out, 0, 32, ldexpf(0.5f, block[0] - 127), MXFP4_ZERO);
 }
 
+/* indices in column order, a byte of exponent */
+void decode_fp4(const uint8_t *block, decoded_block *out) {
+    for (int i = 0; i < 32; i++) out->codes[i] = mxfp4_codes[dealt(block, 4, 1, i)];
+    set_centred(out, 0, 32, ldexpf(0.5f, block[16] - 127), MXFP4_ZERO);
+}
+
 /* ---- Blocks of 256, whose parts have small whole numbers that multiply the block's scale ---- */
 
 /* 16 sub-scales with sub-offsets, codes, scale, offset */
@@ -134,4 +140,68 @@ void decode_iq4_xs(const uint8_t *block, decoded_block *out) {
         int sub_scale = dealt(block + 4, 4, 1, i) | dealt(block + 2, 2, 1, i) << 4;
         set_centred(out, 32 * i, 32, load_half(block) * (float)(sub_scale - 32), IQ4_ZERO);
     }
+}
+
+/* ---- Blocks of 256 that pick magnitudes from a grid ---- */
+
+static void put_eight(decoded_block *out, int col, uint32_t entry, unsigned signs, const uint8_t codes[16]) {
+    for (int i = 0; i < 8; i++) out->codes[col + i] = codes[(entry >> (i % 4 * 8 + i / 4 * 4) & 15) | (signs >> i & 1)];
+}
+
+/* Of seven signs, with the eighth that makes the minuses even. */
+static unsigned even_signs(uint32_t bits) { return (bits & 127) | (unsigned)__builtin_parity(bits & 127) << 7; }
+
+static float odd_scale(const uint8_t *block, int sub_scale, float unit) {
+    return load_half(block) * unit * (float)(2 * sub_scale + 1);
+}
+
+/* scale, then for each 32 columns: four indices, and a word of four times seven signs and a sub-scale */
+void decode_iq2_xxs(const uint8_t *block, decoded_block *out) {
+    for (int i = 0; i < 32; i++) {
+        const uint8_t *part = block + 2 + i / 4 * 8;
+        put_eight(out, 8 * i, iq2_xxs_grid[part[i % 4]], even_signs(load_u32(part + 4) >> i % 4 * 7), iq2_codes);
+    }
+    for (int i = 0; i < 8; i++) set_centred(out, 32 * i, 32, odd_scale(block, block[9 + 8 * i] >> 4, 0.125f), IQ2_ZERO);
+}
+
+static void read_iq2_scales(const uint8_t *block, int at, decoded_block *out) {
+    for (int i = 0; i < 16; i++)
+        set_centred(out, 16 * i, 16, odd_scale(block, dealt(block + at, 4, 1, i), 0.125f), IQ2_ZERO);
+}
+
+/* scale, 32 times nine bits of index and seven signs, 16 sub-scales */
+void decode_iq2_xs(const uint8_t *block, decoded_block *out) {
+    for (int i = 0; i < 32; i++) {
+        uint16_t both = load_u16(block + 2 + 2 * i);
+        put_eight(out, 8 * i, iq2_xs_grid[both & 511], even_signs(both >> 9), iq2_codes);
+    }
+    read_iq2_scales(block, 66, out);
+}
+
+/* scale, the indices' low bytes, signs, the indices' two high bits, 16 sub-scales */
+void decode_iq2_s(const uint8_t *block, decoded_block *out) {
+    for (int i = 0; i < 32; i++)
+        put_eight(out, 8 * i, iq2_s_grid[block[2 + i] | dealt(block + 66, 2, 1, i) << 8], block[34 + i], iq2_codes);
+    read_iq2_scales(block, 74, out);
+}
+
+/* scale, indices, then for each 32 columns a word as in IQ2_XXS */
+void decode_iq3_xxs(const uint8_t *block, decoded_block *out) {
+    for (int i = 0; i < 32; i++)
+        put_eight(out, 8 * i, iq3_xxs_grid[block[2 + 2 * i]] | iq3_xxs_grid[block[3 + 2 * i]] << 4,
+                  even_signs(load_u32(block + 66 + i / 4 * 4) >> i % 4 * 7), iq3_xxs_codes);
+    for (int i = 0; i < 8; i++)
+        set_centred(out, 32 * i, 32, odd_scale(block, block[69 + 4 * i] >> 4, 0.25f), IQ3_XXS_ZERO);
+}
+
+/* scale, the indices' low bytes, their high bits, signs, 8 sub-scales */
+void decode_iq3_s(const uint8_t *block, decoded_block *out) {
+    for (int i = 0; i < 32; i++) {
+        uint32_t entry = 0;
+        for (int k = 2 * i; k < 2 * i + 2; k++)
+            entry |= iq3_s_grid[block[2 + k] | dealt(block + 66, 1, 1, k) << 8] << k % 2 * 4;
+        put_eight(out, 8 * i, entry, block[74 + i], iq3_s_codes);
+    }
+    for (int i = 0; i < 8; i++)
+        set_centred(out, 32 * i, 32, odd_scale(block, dealt(block + 106, 4, 1, i), 1), IQ3_S_ZERO);
 }

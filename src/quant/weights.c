@@ -36,6 +36,12 @@ const weight_format weight_formats[N_WEIGHT_TYPES] = {
     [WEIGHT_IQ4_NL] = {"IQ4_NL", 32, 18, decode_iq4_nl, 8, 32, {2, 16}},
     [WEIGHT_IQ4_XS] = {"IQ4_XS", 256, 136, decode_iq4_xs, 8, 32, {2, 2, 4, 128}},
     [WEIGHT_MXFP4] = {"MXFP4", 32, 17, decode_mxfp4, 5, 32, {1, 16}},
+    [WEIGHT_FP4] = {"FP4", FP4_BLOCK, 17, decode_fp4, 5, 32, {16, 1}},
+    [WEIGHT_IQ2_XXS] = {"IQ2_XXS", 256, 66, decode_iq2_xxs, 7, 32, {2, 64}},
+    [WEIGHT_IQ2_XS] = {"IQ2_XS", 256, 74, decode_iq2_xs, 7, 16, {2, 64, 8}},
+    [WEIGHT_IQ2_S] = {"IQ2_S", 256, 82, decode_iq2_s, 7, 16, {2, 32, 32, 8, 8}},
+    [WEIGHT_IQ3_XXS] = {"IQ3_XXS", 256, 98, decode_iq3_xxs, 7, 32, {2, 64, 32}},
+    [WEIGHT_IQ3_S] = {"IQ3_S", 256, 110, decode_iq3_s, 5, 32, {2, 64, 8, 32, 4}},
 };
 
 bool weight_type_named(const char *name, weight_type *type) {

@@ -13,6 +13,7 @@ enum {
     MAX_BLOCK_COLS = 256,
     MAX_BLOCK_BYTES = 256,
     FP8_BLOCK = 128,
+    FP4_BLOCK = 32,
     SCALE_COLS = 16, /* the fewest weights that share a scale in any type */
 };
 
@@ -23,7 +24,7 @@ typedef enum {
     WEIGHT_F8, /* E4M3, to be multiplied by a scale for each block of FP8_BLOCK rows and columns */
     WEIGHT_Q4,
     WEIGHT_Q8,
-    WEIGHT_Q4_0, /* from here on, GGUF's types: their blocks are the file's own */
+    WEIGHT_Q4_0, /* from here on, the blocks are a file's own */
     WEIGHT_Q4_1,
     WEIGHT_Q5_0,
     WEIGHT_Q5_1,
@@ -36,6 +37,12 @@ typedef enum {
     WEIGHT_IQ4_NL,
     WEIGHT_IQ4_XS,
     WEIGHT_MXFP4,
+    WEIGHT_FP4, /* MXFP4 as safetensors have it: in column order, with the blocks' last bytes in a tensor apart */
+    WEIGHT_IQ2_XXS,
+    WEIGHT_IQ2_XS,
+    WEIGHT_IQ2_S,
+    WEIGHT_IQ3_XXS,
+    WEIGHT_IQ3_S,
     N_WEIGHT_TYPES,
 } weight_type;
 

@@ -78,7 +78,7 @@ static bool prepare_calibration(converter *c) {
         if (piece->failed) return FAIL_MEMORY(c->err);
         tokens += piece->count = MIN(piece->count, (size_t)length);
     }
-    c->residual = m->backend->allocate(m->backend, tokens * (uint64_t)m->shape.hidden * sizeof(float));
+    c->residual = m->backend->allocate(m->backend, tokens * (uint64_t)residual_width(&m->shape) * sizeof(float));
     return c->residual || FAIL_MEMORY(c->err);
 }
 
@@ -99,8 +99,8 @@ static bool watch_layer(converter *c, int layer) {
                       .residual_in = layer ? residual : NULL,
                       .residual_out = residual};
             if (layer < m->shape.n_layers) ok = model_forward(m, &p, c->err);
-            else projection_prepare(m, &m->head, residual, NULL, n);
-            residual = buffer_at(residual, (uint64_t)n * (uint64_t)m->shape.hidden * sizeof(float));
+            else projection_prepare(m, &m->head, model_join_streams(m, residual, n), NULL, n);
+            residual = buffer_at(residual, (uint64_t)n * (uint64_t)residual_width(&m->shape) * sizeof(float));
         }
         sequence_clear(&s);
         ok = ok && progress_step(c->options->progress, "converting", c->done, c->total, c->err);
@@ -115,7 +115,7 @@ static bool watch_drafter(converter *c) {
     model *m = c->model;
     drafter *d = c->drafter;
     bool own = d->kind == &mtp_drafter, ok = true;
-    uint64_t row_bytes = sizeof(float) * (uint64_t)m->shape.hidden, first = 0;
+    uint64_t row_bytes = sizeof(float) * (uint64_t)residual_width(&m->shape), first = 0;
     int32_t rows[STEP];
     for (int i = 0; i < STEP; i++) rows[i] = i;
     for (int i = 0; ok && i < CALIBRATION_PIECES; first += c->calibration.pieces[i++].count) {
@@ -126,8 +126,8 @@ static bool watch_drafter(converter *c) {
         for (int at = 0, n; ok && (n = MIN(STEP, end - at)) > 0; at += n) {
             token_tree chain = {.sequence = &s, .tokens = piece->ids + at, .n_sure = n};
             if (own)
-                model_tap(m, &d->taps, m->shape.n_layers, buffer_at(c->residual, (first + (uint64_t)at) * row_bytes),
-                          n);
+                model_tap(m, &d->taps, m->shape.n_layers - 1,
+                          buffer_at(c->residual, (first + (uint64_t)at) * row_bytes), n);
             else ok = model_forward(m, &(pass){.trees = &chain, .n_trees = 1, .taps = &d->taps}, c->err);
             drafter_accept(d, &state, piece->ids, at + n, rows, n);
             ok = ok &&
@@ -147,11 +147,9 @@ static void read_entries(const stored_matrix *from, int row, int col, int count,
     size_t element = (size_t)weight_formats[m->type].block_bytes;
     floats_read(m->type, (const uint8_t *)from->data + ((size_t)row * (size_t)m->cols + (size_t)col) * element,
                 (size_t)count, values);
-    weight_type type;
-    if (!from->block_scales || !weight_type_named(from->block_scales->type, &type)) return;
-    float scale;
-    int block = row / FP8_BLOCK * CEIL_DIV(m->cols, FP8_BLOCK) + col / FP8_BLOCK;
-    floats_read(type, from->block_scales->data + weight_row_bytes(type, block), 1, &scale);
+    if (!from->block_scales) return;
+    float scale =
+        block_scale_at(from->block_scales, (size_t)(row / FP8_BLOCK * CEIL_DIV(m->cols, FP8_BLOCK) + col / FP8_BLOCK));
     for (int i = 0; i < count; i++) values[i] *= scale;
 }
 
@@ -272,6 +270,7 @@ static bool write_rounded(converter *c, const stored_matrix *from, const float *
 static bool write_matrix(converter *c, const stored_matrix *from) {
     const projection *p = from->input;
     bool first = p->name == from->name, expert_output = first && from->flags & SPARSE && from->layer >= 0;
+    if (from->flags & BARE_NAME) return true; /* a mixer, whose input nothing rounded reads */
     int padded = ROUND_UP(p->cols, GROUP_COLS);
     float *scales = read_squares(c, p);
     bool ok = scales && (!expert_output || add_expected_squares(c, from, scales));

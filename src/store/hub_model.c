@@ -10,10 +10,12 @@
 
 static bool check_gguf(checkpoint *headers, weft_error *err) {
     if (!gguf_translate(headers, err)) return false;
+    if (is_mtp_config(headers->config)) return true;
     for (size_t i = 0; i < headers->n_tensors; i++) {
         const tensor *t = &headers->tensors[i];
         weight_type type;
-        if (!weight_type_named(t->type, &type) && strncmp(t->name, "mtp.", strlen("mtp.")) != 0)
+        if (!weight_type_named(t->type, &type) && !strstr(t->name, ".tid2eid") &&
+            strncmp(t->name, "mtp.", strlen("mtp.")) != 0)
             return FAIL(err, WEFT_ERR_UNSUPPORTED,
                         "%s: %s has the type %s, which weft cannot compute with; use another tag, such as Q4_K_M",
                         headers->name, t->name, t->type);
@@ -27,8 +29,8 @@ static bool check_gguf(checkpoint *headers, weft_error *err) {
 static bool check_runs(checkpoint *preview, weft_error *err) {
     const family *known;
     model_shape shape;
-    return !preview || is_speculator_config(preview->config) ||
-           ((!preview->gguf || check_gguf(preview, err)) && family_read(preview, &known, &shape, err));
+    return !preview || ((!preview->gguf || check_gguf(preview, err)) &&
+                        (is_speculator_config(preview->config) || family_read(preview, &known, &shape, err)));
 }
 
 bool download_model(const char *name, const convert_options *options, path *files, weft_error *err) {

@@ -57,7 +57,8 @@ static bool count_unconverted(const char *source, const convert_options *options
     model_shape shape;
     bool speculator = files && is_speculator_config(files->config);
     bool ok = files && (speculator || family_read(files, &known, &shape, err));
-    bool waits = ok && !files->gguf && !json_get(files->metadata, FORMAT_KEY) && (!speculator || options->target);
+    bool waits = ok && !checkpoint_is_rounded(files) && !json_get(files->metadata, FORMAT_KEY) &&
+                 (!speculator || options->target);
     *parameters = 0;
     for (size_t i = 0; waits && i < files->n_tensors; i++)
         *parameters += files->tensors[i].size / (strcmp(files->tensors[i].type, "F32") == 0 ? 4 : 2);
@@ -144,7 +145,8 @@ bool store_open(opened_model *out, const char *name, const weft_load_options *op
     if (!out->files->n_tensors && !allow_random)
         return FAIL(err, WEFT_ERR_ARGUMENT, "%s is a config without weights; name the model's folder", name);
     if (!load_model(out, how.quant, options->context, &why)) {
-        if (!may_fall_back || why.code != WEFT_ERR_MEMORY) return FAIL(err, why.code, "%s", why.message);
+        if (!may_fall_back || (why.code != WEFT_ERR_MEMORY && why.code != WEFT_ERR_DEVICE))
+            return FAIL(err, why.code, "%s", why.message);
         if (!fall_back_to_cpu(out, &how, &why, err) || !load_model(out, how.quant, options->context, err)) return false;
     }
     return store_open_drafter(out, name, options, &how, err);

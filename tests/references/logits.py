@@ -3,8 +3,8 @@
 Each is recorded twice: plainly, and with keys (after RoPE) and values rounded to f16, as weft's cache holds them.
 Prints how far that rounding moves the logits. Name models as arguments to record only those.
 
-A router's choice flips on a near tie, and the logits jump. So the ids for a mixture of experts are chosen to meet no
-near tie, which lets the tests hold these models to the same bound as the others at every position.
+A router's choice, or an indexer's, flips on a near tie, and the logits jump. So the ids for such a model are chosen to
+meet no near tie, which lets the tests hold these models to the same bound as the others at every position.
 """
 
 import itertools
@@ -12,6 +12,7 @@ import json
 import sys
 import tempfile
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import torch
@@ -19,12 +20,14 @@ from huggingface_hub import snapshot_download
 from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer
 from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, DynamicCache
+from transformers.models.deepseek_v4 import modeling_deepseek_v4
 
 TESTS = Path(__file__).resolve().parents[1]
 sys.path.insert(0, str(TESTS))
 
 import tiny_models  # noqa: E402
 from logit_summary import summarise  # noqa: E402
+from tiny_gguf import sample  # noqa: E402
 
 TINY_TOKENS = 300  # past every tiny model's unscaled context
 ROUTER_MARGIN = 0.01  # between the last expert chosen and the next: ten times what an f16 cache moves a score by
@@ -56,15 +59,56 @@ class HalfCache(DynamicCache):
         return super().update(keys.half().float(), values.half().float(), *args, **kwargs)
 
 
+def nearest(values, dtype):
+    if dtype == "E4M3":
+        return values.to(torch.float8_e4m3fn).float()
+    even_first = torch.tensor([0, 1, 2, 4, 0.5, 1.5, 3, 6])
+    return even_first[(values.abs()[..., None] - even_first).abs().argmin(-1)] * values.sign()
+
+
+def round_blocks(values, size, dtype, largest, least):
+    blocks = values.unflatten(-1, (-1, size))
+    scales = 2 ** torch.ceil(torch.log2(blocks.abs().amax(-1, keepdim=True).clamp_min(least) / largest))
+    return (nearest(blocks / scales, dtype) * scales).flatten(-2)
+
+
+def deepseek_cache(official):
+    """Rounds all that DeepSeek V4 caches, which is always RoPE's output: to f16, and first as its makers' code does."""
+    turn, hadamard = modeling_deepseek_v4.apply_rotary_pos_emb, torch.ones(1, 1)
+    for _ in range(7):
+        hadamard = torch.kron(torch.tensor([[1.0, 1.0], [1.0, -1.0]]), hadamard)
+
+    def turn_and_round(x, *args, unsqueeze_dim=1):
+        x = turn(x, *args, unsqueeze_dim=unsqueeze_dim)
+        cached = unsqueeze_dim == 1 and x.shape[1] == 1
+        if official and x.shape[-1] == 128:
+            x = round_blocks(x @ hadamard * 128**-0.5, 32, "E2M1", 6, 1e-30)
+        elif official and cached:
+            x = torch.cat([round_blocks(x[..., :-64], 64, "E4M3", 448, 1e-4), x[..., -64:]], -1)
+        return x.half().float() if cached else x
+
+    return mock.patch.object(modeling_deepseek_v4, "apply_rotary_pos_emb", turn_and_round)
+
+
+def pop_scales(tensors, name):
+    if f"{name}_scale_inv" in tensors:
+        return tensors.pop(f"{name}_scale_inv").float()
+    return tensors.pop(name.replace("weight", "scale")).float()
+
+
 def dequantise(folder, config, out):
     """transformers runs FP8 only on a GPU, and rounds the activations too. This writes the same values as f32."""
     block_rows, block_columns = config.pop("quantization_config")["weight_block_size"]
     tensors = {name: tensor for file in folder.glob("*.safetensors") for name, tensor in load_file(file).items()}
     for name in [name for name in tensors if tensors[name].dtype == torch.float8_e4m3fn]:
         rows, columns = tensors[name].shape
-        scales = tensors.pop(f"{name}_scale_inv").float()
+        scales = pop_scales(tensors, name)
         spread = scales.repeat_interleave(block_rows, 0).repeat_interleave(block_columns, 1)
         tensors[name] = tensors[name].float() * spread[:rows, :columns]
+    for name in [name for name in tensors if tensors[name].dtype == torch.int8]:
+        pairs = tensors[name].view(torch.uint8).long()
+        values = torch.from_numpy(tiny_models.FP4_VALUES)[torch.stack([pairs & 15, pairs >> 4], -1).flatten(1)]
+        tensors[name] = values * pop_scales(tensors, name).repeat_interleave(32, 1)
     out.mkdir()
     save_file(tensors, out / "model.safetensors", {"format": "pt"})
     tiny_models.write_json(out / "config.json", config)
@@ -87,8 +131,16 @@ def avoid_router_ties(name, model, ids):
     margins = []
 
     def note_margin(router, _inputs, outputs):
-        best = outputs[0].topk(router.top_k + 1).values
+        scores = outputs[0]
+        if hasattr(router, "score_fn"):  # which spreads scores a third as widely
+            scores = 3 * (router.score_fn(scores) + router.e_score_correction_bias)
+        best = scores.topk(router.top_k + 1).values
         margins.append(best[:, -2] - best[:, -1])
+
+    def select_rows(scores, budget, select=modeling_deepseek_v4.select_topk_indices):
+        best = scores[0].topk(budget + 1).values
+        margins.append((10 * (best[:, -2] - best[:, -1])).nan_to_num(1))
+        return select(scores, budget)
 
     routers = [module for module in model.modules() if type(module).__name__.endswith("TopKRouter")]
     if not routers:
@@ -97,7 +149,7 @@ def avoid_router_ties(name, model, ids):
     ids = list(ids)
     for attempt in itertools.count():
         margins.clear()
-        with torch.no_grad():
+        with torch.no_grad(), mock.patch.object(modeling_deepseek_v4, "select_topk_indices", select_rows):
             model(torch.tensor([ids]))
         ties = (torch.stack(margins).amin(0) < ROUTER_MARGIN).nonzero().flatten().tolist()
         if not ties:
@@ -113,14 +165,16 @@ def avoid_router_ties(name, model, ids):
 def record(name, folder, ids):
     model = load(folder)
     ids = avoid_router_ties(name, model, ids)
+    deepseek = model.config.model_type == "deepseek_v4"
     with torch.no_grad():
-        plain, half = (
-            model(torch.tensor([ids]), cache=kind(config=model.config)).logits[0].numpy()
-            for kind in (DynamicCache, HalfCache)
-        )
+        plain = model(torch.tensor([ids]), cache=DynamicCache(config=model.config)).logits[0].numpy()
+        with deepseek_cache(deepseek and model.config.weft_round_cache):
+            cache = (DynamicCache if deepseek else HalfCache)(config=model.config)
+            half = model(torch.tensor([ids]), cache=cache).logits[0].numpy()
     arrays = {"ids": np.array(ids, np.int32), "shape": plain.shape, "fingerprint": tiny_models.fingerprint(folder)}
+    summary = (lambda logits: {"sample": sample(logits)}) if name in tiny_models.ROUNDED_MODELS else summarise
     for kind, logits in {"plain": plain, "half": half}.items():
-        arrays |= {f"{kind}_{key}": value for key, value in summarise(logits).items()}
+        arrays |= {f"{kind}_{key}": value for key, value in summary(logits).items()}
     np.savez_compressed(TESTS / "fixtures" / "logits" / f"{name}.npz", **arrays)
     moved = np.abs(half - plain).max() / plain.max()
     assert moved > 0, "the model did not use the rounding cache"
@@ -128,7 +182,7 @@ def record(name, folder, ids):
 
 
 def main(names):
-    for name in names or [*tiny_models.MODELS, "smollm"]:
+    for name in names or [*tiny_models.MODELS, *tiny_models.ROUNDED_MODELS, "smollm"]:
         if name == "smollm":
             files = ["*.json", "model.safetensors"]
             folder = Path(snapshot_download("HuggingFaceTB/SmolLM2-135M-Instruct", allow_patterns=files))

@@ -67,19 +67,21 @@ def decode(context, config, tokens, start, states=None):
     call("batch_ext_free", None, batch)
     out = call("get_embeddings_nextn", POINTER(c_float), context)
     logits = call("get_logits_ith", POINTER(c_float), context, len(tokens) - 1)
-    shapes = ((len(tokens), config["hidden_size"]), (config["vocab_size"],))
+    shapes = ((len(tokens), config["hidden_size"] * config.get("hc_mult", 1)), (config["vocab_size"],))
     return [np.ctypeslib.as_array(data, shape).copy() for data, shape in zip((out, logits), shapes, strict=True)]
 
 
-def record(name, scratch):
-    config = text_config(tiny_models.MODELS[name].config)
-    file = tiny_gguf.write(scratch / f"{name}.gguf", *tiny_gguf.convert(tiny_gguf.Variant(name)))
+def load(file):
     options = call("model_default_params", Options)
     options.room[LOAD_MTP_AT] = True
-    model = call("model_load_from_file", c_void_p, bytes(file), options)
+    return call("model_load_from_file", c_void_p, bytes(file), options)
+
+
+def drafts(name, target_file, head_file):
+    config = text_config(tiny_models.MODELS[name].config)
     _, text, asked = tiny_drafters.rounds(name)
-    states, _ = decode(new_context(model, False), config, text, 0)
-    head, rows = new_context(model, True), []
+    states, _ = decode(new_context(load(target_file), False), config, text, 0)
+    head, rows = new_context(load(head_file), True), []
     for at, _, paths in asked:
         root = decode(head, config, text[1 : at + 1], 0, states)
         for path in paths:
@@ -87,7 +89,12 @@ def record(name, scratch):
             for depth, token in enumerate(path[1:]):
                 out, logits = decode(head, config, [token], at + depth, out[-1:])
             rows.append(logits)
-    tiny_drafters.record(f"mtp-{name}", rows)
+    return rows
+
+
+def record(name, scratch):
+    file = tiny_gguf.write(scratch / f"{name}.gguf", *tiny_gguf.convert(tiny_gguf.Variant(name)))
+    tiny_drafters.record(f"mtp-{name}", drafts(name, file, file))
 
 
 if __name__ == "__main__":

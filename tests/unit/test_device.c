@@ -70,7 +70,7 @@ static void use_matrix(backend *b, matrix m, results *out) {
     }
     matrix biased = m;
     biased.bias = x;
-    b->gated(b, &(op_gated){in, m, m.type % 2 ? biased : (matrix){0}, y});
+    b->gated(b, &(op_gated){in, m, m.type % 2 ? biased : (matrix){0}, y, 0});
     download(b, out->gated, y, sizeof out->gated);
     if (m.type == WEIGHT_F8) return; /* no table has that type */
     b->embed(b, &(op_embed){.batch = {.n_rows = CHOSEN, .rows = upload(b, rows, sizeof rows)}, .table = m, .out = y});
@@ -89,7 +89,7 @@ static void every_weight_type_agrees(void **state) {
     backend *devices[] = {open_side(TESTED), open_side(PLAIN)};
     for (size_t i = 0; i < COUNT_OF(inputs); i++) inputs[i] = random_float(&seed);
     for (weight_type type = 0; type < N_WEIGHT_TYPES; type++) {
-        for (int wide = 0; wide < 2; wide++) {
+        for (int wide = 0; wide < 2 && backend_check_feature(devices[TESTED], (int)type, NULL); wide++) {
             int cols = wide ? MOST_COLS : weight_is_float(type) ? 37 : MAX(GROUP_COLS, weight_formats[type].block_cols);
             for (int row = 0; row < ROWS; row += PANEL_ROWS)
                 random_panel(weights + weight_matrix_bytes(type, row, cols), type, cols, false);

@@ -138,6 +138,13 @@ static void so_does_a_backend_that_defers_all_work(void **state) {
     for (size_t c = 0; c < COUNT_OF(configs); c++) run_trial(configs[c], "q4", deferred_open(2), 100 + c);
 }
 
+static void and_so_does_latent_attention(void **state) {
+    (void)state;
+    if (!tests_the_cpu()) return;
+    run_trial(LATENT_CONFIG, "q4", backend_open("cpu", 3, NULL), 200);
+    run_trial(LATENT_CONFIG, "none", deferred_open(2), 201);
+}
+
 enum { NODES = 6 };
 
 /* Enqueues a tree of six nodes and a commit, at a depth and in a shape that depend on the seed. */
@@ -189,6 +196,7 @@ int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(every_way_gives_the_same_bits),
         cmocka_unit_test(so_does_a_backend_that_defers_all_work),
+        cmocka_unit_test(and_so_does_latent_attention),
         cmocka_unit_test(a_recorded_pass_can_be_replayed),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

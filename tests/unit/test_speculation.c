@@ -114,6 +114,19 @@ static void no_source_changes_a_token(void **state) {
     for (int kind = 0; kind < N_KINDS; kind++) assert_true(accepted[kind] > 10); /* or the test would be idle */
 }
 
+static void nor_does_one_with_latent_attention(void **state) {
+    (void)state;
+    for (int kind = TWIN; tests_the_cpu() && kind <= MTP; kind++) {
+        rig r;
+        rig_open(&r, LATENT_CONFIG, kind, 12);
+        request crowd[] = {make_request(1, 1, 30, 1.5f), make_request(2, 110, 30, 1.5f)};
+        serve(r.engine, crowd, COUNT_OF(crowd));
+        assert_true(last_source(&crowd[0])->accepted + last_source(&crowd[1])->accepted > 1);
+        for (size_t i = 0; i < COUNT_OF(crowd); i++) assert_plain_decoding_agrees(&r, &crowd[i]);
+        rig_close(&r);
+    }
+}
+
 /* It shares the noise, the filters and the penalties. */
 static void a_twin_guesses_right_at_any_temperature(void **state) {
     (void)state;
@@ -213,6 +226,7 @@ static void the_planner_guesses_only_while_it_pays(void **state) {
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(no_source_changes_a_token),
+        cmocka_unit_test(nor_does_one_with_latent_attention),
         cmocka_unit_test(a_twin_guesses_right_at_any_temperature),
         cmocka_unit_test(a_reply_ends_inside_an_accepted_path),
         cmocka_unit_test(a_drafter_keeps_its_state_between_turns),

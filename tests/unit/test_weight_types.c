@@ -44,7 +44,8 @@ static void values_are_exact(void **state) {
     mapping file = {0};
     assert_true(c && checkpoint_map(c, FIXTURES "/weight_types.safetensors", &file, NULL) &&
                 safetensors_parse(c, file, NULL));
-    for (weight_type type = WEIGHT_Q4_0; c && type < N_WEIGHT_TYPES; type++) check_type(c, type);
+    for (weight_type type = WEIGHT_Q4_0; c && type < N_WEIGHT_TYPES; type++)
+        if (type != WEIGHT_FP4) check_type(c, type); /* no GGUF has it */
     checkpoint_close(c);
 }
 

@@ -27,14 +27,10 @@ static routing *routing_of(const void *job) { return ((const cpu_job *)job)->cpu
 static const kernels *kernels_of(const void *job) { return &((const cpu_job *)job)->cpu->k; }
 static const expert_group *group_of(const routing *r, const choice *c) { return &r->groups[r->group_of[c->expert]]; }
 
-static void route_row(const void *job, int row, int thread) {
-    (void)thread;
-    routing *r = routing_of(job);
-    const op_experts *op = r->op;
+static void route_by_softmax(const kernels *k, const op_experts *op, int row, choice *choices) {
     const float *logits = row_in(op->router_logits, row, op->n_experts);
-    choice *choices = r->choices + row * r->n_choices;
     int32_t best[MAX_CHOICES];
-    largest_values(kernels_of(job), best, op->n_chosen, logits, op->n_experts);
+    largest_values(k, best, op->n_chosen, logits, op->n_experts);
     float total = 0;
     for (int i = 0; i < (op->renormalize ? op->n_chosen : op->n_experts); i++)
         total += expf(logits[op->renormalize ? best[i] : i] - logits[best[0]]);
@@ -42,6 +38,35 @@ static void route_row(const void *job, int row, int thread) {
         choices[i] = (choice){best[i], 0, expf(logits[best[i]] - logits[best[0]]) / total};
     if (op->shared_logits)
         choices[op->n_chosen] = (choice){op->n_experts, 0, 1 / (1 + expf(-floats_in(op->shared_logits)[row]))};
+}
+
+static float root_score(float logit) { return sqrtf(logit > 20 ? logit : log1pf(expf(logit))); }
+
+static void route_by_root_score(const kernels *k, const op_experts *op, int row, choice *choices) {
+    const float *logits = row_in(op->router_logits, row, op->n_experts);
+    int32_t best[MAX_CHOICES];
+    if (op->token_choices) {
+        int token = ((const batch_row *)op->rows)[row].token;
+        memcpy(best, (const int32_t *)op->token_choices + token * op->n_chosen, sizeof *best * (size_t)op->n_chosen);
+    } else {
+        float biased[MAX_EXPERTS];
+        for (int i = 0; i < op->n_experts; i++) biased[i] = root_score(logits[i]) + floats_in(op->choice_bias)[i];
+        largest_values(k, best, op->n_chosen, biased, op->n_experts);
+    }
+    float total = 1e-20f;
+    for (int i = 0; i < op->n_chosen; i++) {
+        choices[i] = (choice){best[i], 0, root_score(logits[best[i]])};
+        total += choices[i].weight;
+    }
+    for (int i = 0; i < op->n_chosen; i++) choices[i].weight *= op->total_weight / total;
+    choices[op->n_chosen] = (choice){op->n_experts, 0, 1};
+}
+
+static void route_row(const void *job, int row, int thread) {
+    (void)thread;
+    routing *r = routing_of(job);
+    (r->op->total_weight > 0 ? route_by_root_score : route_by_softmax)(kernels_of(job), r->op, row,
+                                                                       r->choices + row * r->n_choices);
 }
 
 static buffer *carve(buffer **work, uint64_t size) {
@@ -96,7 +121,7 @@ static void gate_panel(const void *job, int panel, int thread) {
     const expert_group *g = r->groups;
     while (panel >= g->end_panel) g++;
     panel_gated(kernels_of(job), cpu_scratch(((const cpu_job *)job)->cpu, thread),
-                &(op_gated){g->in, g->weights->gate, g->weights->up, g->hidden.floats},
+                &(op_gated){g->in, g->weights->gate, g->weights->up, g->hidden.floats, r->op->limit},
                 panel - g->end_panel + panel_count(&g->weights->gate));
 }
 
@@ -133,7 +158,7 @@ static void combine_row(const void *job, int row, int thread) {
 void cpu_experts(backend *b, const op_experts *op) {
     routing *r = ((cpu *)b)->shared_scratch;
     r->op = op;
-    r->n_choices = op->n_chosen + (op->shared_logits != NULL);
+    r->n_choices = op->n_chosen + (op->shared_logits || op->total_weight > 0);
     cpu_run(b, route_row, op, op->in.n_rows);
     form_groups(r);
     cpu_run(b, gather_row, op, op->in.n_rows);

@@ -28,10 +28,33 @@ static void q4_product(const kernels *k, panel_sums *out, const uint8_t *panel, 
                        look_ahead(panel, (size_t)groups * Q4_PANEL_BLOCK, groups, t / TILE_TOKENS, sweeps));
 }
 
-static void tiled_product(const kernels *k, panel_sums *out, const matrix *m, const uint8_t *panel, int rows,
-                          const activations *in, int first, int count) {
+/* Puts up to TILE_COLS columns of a matrix that lies row by row into panel order. */
+static void interleave_tile(const kernels *k, uint8_t *out, const matrix *m, int panel, int col, int cols) {
+    enum { CODE_BYTES = FP4_BLOCK / 2, BLOCKS = TILE_COLS / FP4_BLOCK };
+    int first = panel * PANEL_ROWS, rows = panel_height(m, panel);
+    const uint8_t *data = (const uint8_t *)m->data;
+    if (m->type != WEIGHT_FP4) {
+        size_t row_bytes = weight_row_bytes(m->type, m->cols);
+        k->interleave(out, m->type, data + (size_t)first * row_bytes + weight_row_bytes(m->type, col), row_bytes, rows,
+                      cols);
+        return;
+    }
+    uint8_t joined[PANEL_ROWS][BLOCKS][CODE_BYTES + 1];
+    for (int row = 0; row < rows; row++) {
+        size_t at = ((size_t)(first + row) * (size_t)m->cols + (size_t)col) / FP4_BLOCK;
+        for (int i = 0; i < cols / FP4_BLOCK; i++, at++) {
+            memcpy(joined[row][i], data + at * CODE_BYTES, CODE_BYTES);
+            joined[row][i][CODE_BYTES] = ((const uint8_t *)m->block_scales)[at];
+        }
+    }
+    k->interleave(out, m->type, **joined, sizeof *joined, rows, cols);
+}
+
+static void tiled_product(const kernels *k, panel_sums *out, const matrix *m, int number, const activations *in,
+                          int first, int count) {
     int sweeps = CEIL_DIV(count, TILE_TOKENS), all_groups = CEIL_DIV(m->cols, GROUP_COLS);
-    size_t row_bytes = weight_row_bytes(m->type, m->cols), group_bytes = row_bytes * PANEL_ROWS / (size_t)all_groups;
+    size_t row_bytes = matrix_row_bytes(m), group_bytes = row_bytes * PANEL_ROWS / (size_t)all_groups;
+    const uint8_t *panel = (const uint8_t *)m->data + (size_t)number * PANEL_ROWS * row_bytes;
     if (count == 1 && !m->by_rows) {
         k->multiply_blocks(out, m->type, panel, groups_of(in, first), all_groups,
                            lookahead_from(panel, 0, group_bytes));
@@ -42,8 +65,7 @@ static void tiled_product(const kernels *k, panel_sums *out, const matrix *m, co
         size_t done = group_bytes * (size_t)(col / GROUP_COLS), size = group_bytes * (size_t)groups;
         _Alignas(64) uint8_t interleaved[2 * TILE_COLS * PANEL_ROWS];
         const uint8_t *blocks = m->by_rows ? interleaved : panel + done;
-        if (m->by_rows)
-            k->interleave(interleaved, m->type, panel + done / PANEL_ROWS, row_bytes, rows, groups * GROUP_COLS);
+        if (m->by_rows) interleave_tile(k, interleaved, m, number, col, groups * GROUP_COLS);
         /* Plain rows are read all at once, so it is the next panel that must be fetched. */
         size_t fetch_from = m->by_rows ? done + row_bytes * PANEL_ROWS : done;
         if (count == 1) {
@@ -62,13 +84,13 @@ static void tiled_product(const kernels *k, panel_sums *out, const matrix *m, co
 
 void panel_product(const kernels *k, panel_sums *out, const matrix *m, int panel, const activations *in, int first,
                    int count) {
-    const uint8_t *weights = (const uint8_t *)m->data + weight_matrix_bytes(m->type, panel * PANEL_ROWS, m->cols);
+    const uint8_t *weights = (const uint8_t *)m->data + matrix_row_bytes(m) * (uint64_t)(panel * PANEL_ROWS);
     int rows = panel_height(m, panel);
     memset(out, 0, (size_t)count * sizeof *out);
     if (m->type == WEIGHT_Q4) {
         q4_product(k, out, weights, in, first, count);
     } else if (!weight_is_float(m->type)) {
-        tiled_product(k, out, m, weights, rows, in, first, count);
+        tiled_product(k, out, m, panel, in, first, count);
     } else {
         float_panel w = {m->type, rows, m->cols, weights, NULL};
         if (m->block_scales)
@@ -96,6 +118,10 @@ void panel_gated(const kernels *k, panel_sums *scratch, const op_gated *op, int 
     panel_product(k, gate, &op->gate, panel, &op->in, 0, tokens);
     if (op->up.rows) {
         panel_product(k, up, &op->up, panel, &op->in, 0, tokens);
+        for (int i = 0; op->limit > 0 && i < tokens * PANEL_ROWS; i++) {
+            float *g = (float *)gate + i, *u = (float *)up + i;
+            *g = MIN(*g, op->limit), *u = MAX(MIN(*u, op->limit), -op->limit);
+        }
         k->silu_multiply((float *)gate, (const float *)up, tokens * PANEL_ROWS);
     } else {
         for (float *x = *gate; x < *up; x++) *x *= (1 + erff(*x * (float)M_SQRT1_2)) / 2;

@@ -181,7 +181,8 @@ backend *cuda_open(weft_error *err) {
     b->write = write_buffer, b->read = read_buffer, b->available_memory = available_memory,
     b->time_reading = time_reading;
 #define FILL_OP(op) b->op = cuda_##op;
-    FOR_EACH_OP(FILL_OP)
+    FOR_EACH_BASIC_OP(FILL_OP)
+    b->lacks = ~(feature_bit(WEIGHT_FP4) - 1); /* that type, and every feature after it */
     g->n_multiprocessors = card.multiProcessorCount, g->most_shared_bytes = (int)card.sharedMemPerBlockOptin;
     /* Code that was built for an older card does not wait for its inputs by itself. */
     cudaFuncAttributes built;

@@ -53,7 +53,7 @@ void launch(backend *b, void (*kernel)(T), dim3 grid, int threads, const T &argu
 }
 
 #define DECLARE_OP(op) void cuda_##op(backend *b, const op_##op *arguments);
-FOR_EACH_OP(DECLARE_OP)
+FOR_EACH_BASIC_OP(DECLARE_OP)
 #undef DECLARE_OP
 
 /* ---- For kernels ---- */

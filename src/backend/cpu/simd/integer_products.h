@@ -139,7 +139,10 @@ INLINE void tile_product(int BITS, int SPAN, panel_sums *out, const weight_tile 
 static void multiply_tile(panel_sums *out, weight_type type, const weight_tile *tile, const input_group *x, int groups,
                           int tokens, lookahead ahead) {
     const weight_format *format = &weight_formats[type];
-    if (format->scale_cols == 16) tile_product(6, 16, out, tile, x, groups, tokens, ahead);
+    bool seven = !WIDE_DOTS && format->code_bits == 7;
+    if (format->scale_cols == 16 && seven) tile_product(7, 16, out, tile, x, groups, tokens, ahead);
+    else if (format->scale_cols == 16) tile_product(6, 16, out, tile, x, groups, tokens, ahead);
+    else if (seven) tile_product(7, 32, out, tile, x, groups, tokens, ahead);
     else if (WIDE_DOTS || format->code_bits <= 4) tile_product(4, 32, out, tile, x, groups, tokens, ahead);
     else if (format->code_bits == 5) tile_product(5, 32, out, tile, x, groups, tokens, ahead);
     else tile_product(8, 32, out, tile, x, groups, tokens, ahead);

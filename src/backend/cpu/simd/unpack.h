@@ -146,10 +146,26 @@ INLINE void unpack_iq4_nl(unpacking u) {
     put_looked_up(u, 2, 0, i_repeat(iq4_codes));
 }
 
-INLINE void unpack_mxfp4(unpacking u) {
-    floats power = f_max(as_floats(i_left(i_load_u8(u.block + u.first), 23)), f_all(0x1p-127f));
+INLINE void put_exponent(unpacking u, int at) {
+    floats power = f_max(as_floats(i_left(i_load_u8(u.block + at * PANEL_ROWS + u.first), 23)), f_all(0x1p-127f));
     put_centred(u, 32, 0, power * 0.5f, MXFP4_ZERO);
+}
+
+INLINE void unpack_mxfp4(unpacking u) {
+    put_exponent(u, 0);
     put_looked_up(u, 1, 0, i_repeat(mxfp4_codes));
+}
+
+INLINE void unpack_fp4(unpacking u) {
+    put_exponent(u, 16);
+    EACH (word, 4) {
+        ints packed = field_word(u, 4 * word), even = byte_bits(packed, 0, 4), odd = byte_bits(packed, 4, 4);
+        EACH (i, 2) {
+            uint32_t step = 0x02020202u * (uint32_t)i;
+            ints indices = lane_shuffle(even, 0x80018000u + step) | lane_shuffle(odd, 0x01800080u + step);
+            put_codes(u, 8 * word + 4 * i, byte_look_up(i_repeat(mxfp4_codes), indices));
+        }
+    }
 }
 
 /* ---- GGUF's blocks of 256 ---- */
@@ -238,13 +254,113 @@ INLINE void unpack_iq4_xs(unpacking u) {
     }
 }
 
+/* ---- GGUF's blocks that pick from a grid ---- */
+
+/* `count` bits of every lane, from bit `first` on. */
+INLINE ints lane_bits(ints x, int first, int count) {
+    if (first) x = i_right(x, first);
+    if (first + count < 32) x &= i_all((1 << count) - 1);
+    return x;
+}
+
+/* Seven signs, each in the lowest bit of its column's nibble. The product's four copies do not overlap. */
+INLINE ints seven_signs(ints x, int first) {
+    return i_multiply(lane_bits(x, first, 7), i_all(0x00204081)) & i_all(0x01111111);
+}
+
+/* The top nibble of this product is the sum of all nibbles. */
+INLINE ints even_signs(ints x, int first) {
+    ints seven = seven_signs(x, first);
+    return seven | (i_multiply(seven, i_all(0x11111111)) & i_all(0x10000000));
+}
+
+INLINE ints eight_signs(ints x, int first) { return seven_signs(x, first) | i_left(lane_bits(x, first + 7, 1), 28); }
+
+INLINE void put_eight(unpacking u, int col, ints nibbles, const uint8_t *codes) {
+    EACH (nibble, 2) put_codes(u, col + 4 * nibble, byte_look_up(i_repeat(codes), byte_bits(nibbles, 4 * nibble, 4)));
+}
+
+INLINE floats odd_scale(floats scale, ints x, int first) {
+    return f_fma(f_from_ints(lane_bits(x, first, 4)), scale + scale, scale);
+}
+
+INLINE void unpack_iq2_xxs(unpacking u) {
+    floats scale = field_half(u, 0) * 0.125f;
+    EACH (part, 8) {
+        ints indices = field_word(u, 2 + 8 * part), signs = field_word(u, 6 + 8 * part);
+        put_centred(u, 32, 32 * part, odd_scale(scale, signs, 28), IQ2_ZERO);
+        EACH (i, 4)
+            put_eight(u, 32 * part + 8 * i,
+                      i_gather(iq2_xxs_grid, lane_bits(indices, 8 * i, 8)) | even_signs(signs, 7 * i), iq2_codes);
+    }
+}
+
+INLINE void put_iq2_scales(unpacking u, int at) {
+    floats scale = field_half(u, 0) * 0.125f;
+    EACH (i, 16) put_centred(u, 16, 16 * i, odd_scale(scale, field_word(u, at + i / 8 * 4), i % 8 * 4), IQ2_ZERO);
+}
+
+INLINE void unpack_iq2_xs(unpacking u) {
+    put_iq2_scales(u, 66);
+    EACH (word, 16) {
+        ints both = field_word(u, 2 + 4 * word);
+        EACH (i, 2)
+            put_eight(u, 16 * word + 8 * i,
+                      i_gather(iq2_xs_grid, lane_bits(both, 16 * i, 9)) | even_signs(both, 16 * i + 9), iq2_codes);
+    }
+}
+
+INLINE void unpack_iq2_s(unpacking u) {
+    put_iq2_scales(u, 74);
+    EACH (part, 8) {
+        ints low = field_word(u, 2 + 4 * part), signs = field_word(u, 34 + 4 * part),
+             high = field_word(u, 66 + part / 4 * 4);
+        EACH (i, 4) {
+            ints index = lane_bits(low, 8 * i, 8) | i_left(lane_bits(high, part % 4 * 8 + 2 * i, 2), 8);
+            put_eight(u, 32 * part + 8 * i, i_gather(iq2_s_grid, index) | eight_signs(signs, 8 * i), iq2_codes);
+        }
+    }
+}
+
+INLINE void unpack_iq3_xxs(unpacking u) {
+    floats scale = field_half(u, 0) * 0.25f;
+    EACH (part, 8) {
+        ints signs = field_word(u, 66 + 4 * part);
+        put_centred(u, 32, 32 * part, odd_scale(scale, signs, 28), IQ3_XXS_ZERO);
+        EACH (i, 4) {
+            ints indices = field_word(u, 2 + 8 * part + i / 2 * 4), nibbles = even_signs(signs, 7 * i);
+            EACH (k, 2) nibbles |= i_left(i_gather(iq3_xxs_grid, lane_bits(indices, i % 2 * 16 + 8 * k, 8)), 4 * k);
+            put_eight(u, 32 * part + 8 * i, nibbles, iq3_xxs_codes);
+        }
+    }
+}
+
+INLINE void unpack_iq3_s(unpacking u) {
+    floats scale = field_half(u, 0);
+    EACH (part, 8) {
+        ints high = field_word(u, 66 + part / 4 * 4), signs = field_word(u, 74 + 4 * part);
+        put_centred(u, 32, 32 * part, odd_scale(scale, field_word(u, 106), 4 * part), IQ3_S_ZERO);
+        EACH (i, 4) {
+            ints low = field_word(u, 2 + 8 * part + i / 2 * 4), nibbles = eight_signs(signs, 8 * i);
+            EACH (k, 2) {
+                ints index =
+                    lane_bits(low, i % 2 * 16 + 8 * k, 8) | i_left(lane_bits(high, part % 4 * 8 + 2 * i + k, 1), 8);
+                nibbles |= i_left(i_gather(iq3_s_grid, index), 4 * k);
+            }
+            put_eight(u, 32 * part + 8 * i, nibbles, iq3_s_codes);
+        }
+    }
+}
+
 /* X(type, its function, then as in weight_formats: block_cols, scale_cols, code_bits) */
 /* clang-format off */
 #define EACH_INTEGER_TYPE(X) \
     X(Q4, q4, 64, 32, 4) X(Q8, q8, 64, 32, 8) X(Q4_0, q4_0, 32, 32, 4) X(Q4_1, q4_1, 32, 32, 4) \
     X(Q5_0, q5_0, 32, 32, 5) X(Q5_1, q5_1, 32, 32, 5) X(Q8_0, q8_0, 32, 32, 8) X(Q2_K, q2_k, 256, 16, 2) \
     X(Q3_K, q3_k, 256, 16, 3) X(Q4_K, q4_k, 256, 32, 4) X(Q5_K, q5_k, 256, 32, 5) X(Q6_K, q6_k, 256, 16, 6) \
-    X(IQ4_NL, iq4_nl, 32, 32, 8) X(IQ4_XS, iq4_xs, 256, 32, 8) X(MXFP4, mxfp4, 32, 32, 5)
+    X(IQ4_NL, iq4_nl, 32, 32, 8) X(IQ4_XS, iq4_xs, 256, 32, 8) X(MXFP4, mxfp4, 32, 32, 5) \
+    X(FP4, fp4, 32, 32, 5) X(IQ2_XXS, iq2_xxs, 256, 32, 7) X(IQ2_XS, iq2_xs, 256, 16, 7) \
+    X(IQ2_S, iq2_s, 256, 16, 7) X(IQ3_XXS, iq3_xxs, 256, 32, 7) X(IQ3_S, iq3_s, 256, 32, 5)
 /* clang-format on */
 
 typedef void block_unpacker(unpacking u);
