@@ -58,8 +58,9 @@ typedef struct {
     int32_t context;            /* tokens; 0: the most that the model allows and memory holds */
     weft_progress_fn *progress; /* called on the loading thread, during weft_model_load only */
     void *progress_user;
-    int32_t tree; /* 0: as many guesses as pay; else trees of this many nodes, from `draft` alone */
-    bool chain;   /* trees have no branches */
+    int32_t tree;   /* 0: as many guesses as pay; else trees of this many nodes, from `draft` alone */
+    bool chain;     /* trees have no branches */
+    const char *kv; /* the attention cache: "f16" (also NULL), or "q8" at half the size */
 } weft_load_options;
 
 /* Loads a Hugging Face name ("owner/name", or "owner/name:Q4_K_M" for a GGUF), a folder or a GGUF file, downloading and

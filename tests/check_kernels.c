@@ -199,30 +199,31 @@ static void check_product(weight_type type) {
     }
 }
 
-static void check_multiply_halves(void) {
+static void check_multiply_halves(bool bytes) {
     enum { DEPTH = 64, STRIDE = 272 };
     static half b[DEPTH * 256];
     fill(x, COUNT_OF(b), 2), plain.to_halves(b, x, COUNT_OF(b));
     bool ok = true;
     for (int width = MAX_LANES; width <= 256; width += width < 96 ? MAX_LANES : 80) {
         for (int rows = 1; rows <= TOKENS; rows++) {
-            half_product p = {expected, x, b, STRIDE, STRIDE, rows, 1 + (rows * 7 + width) % DEPTH, width, b};
+            half_product p = {expected, x, b, STRIDE, STRIDE, rows, 1 + (rows * 7 + width) % DEPTH, width, b, bytes};
             size_t size = sizeof(float[STRIDE]) * (size_t)rows;
             fill(y, STRIDE * (size_t)rows, 1), memcpy(expected, y, size), memcpy(got, y, size);
             plain.multiply_halves(&p);
             p.c = got, fast.multiply_halves(&p);
             for (int row = 0; row < rows; row++) /* one row and one step at a time */
                 for (int k = 0; k < p.depth; k++)
-                    fast.multiply_halves(
-                        &(half_product){y + row * STRIDE, x + row * STRIDE + k, b + k * width, 0, 0, 1, 1, width, b});
+                    fast.multiply_halves(&(half_product){y + row * STRIDE, x + row * STRIDE + k,
+                                                         b + k * width / (1 + bytes), 0, 0, 1, 1, width, b, bytes});
             ok &= near(got, expected, rows * STRIDE, 2e-6f) && same_bits(got, y, size);
         }
     }
-    verdict("multiply_halves", ok);
-    half_product one = {got, x, b, STRIDE, STRIDE, 1, DEPTH, 64, b}, many = one;
+    const char *name = bytes ? "multiply_halves on bytes" : "multiply_halves";
+    verdict(name, ok);
+    half_product one = {got, x, b, STRIDE, STRIDE, 1, DEPTH, 64, b, bytes}, many = one;
     many.rows = 18;
-    TIME("multiply_halves, 1 row", DEPTH * 64, "MAC", fast.multiply_halves(&one))
-    TIME("multiply_halves, 18 rows", DEPTH * 64 * 18, "MAC", fast.multiply_halves(&many))
+    TIME(path_format("%s, 1 row", name).text, DEPTH * 64, "MAC", fast.multiply_halves(&one))
+    TIME(path_format("%s, 18 rows", name).text, DEPTH * 64 * 18, "MAC", fast.multiply_halves(&many))
 }
 
 static void check_delta(void) {
@@ -273,7 +274,7 @@ int main(int argc, char **argv) {
         check_first_above();
         check_round_inputs();
         for (weight_type type = 0; type < N_WEIGHT_TYPES; type++) check_product(type);
-        check_multiply_halves();
+        check_multiply_halves(false), check_multiply_halves(true);
         check_delta();
         check_read_memory();
     }

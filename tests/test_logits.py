@@ -50,6 +50,13 @@ def test_tiny_model_as_gguf(logits_of, gguf, name):
     compare(logits_of, gguf(name), recorded(tiny_gguf.VARIANTS[name].model), None)
 
 
+@pytest.mark.parametrize("name", ["llama-odd-widths", "qwen3"])
+def test_a_cache_in_q8_stays_near(weft, logits_of, tiny, name):
+    logits = logits_of(tiny(name), recorded(name)["ids"].tolist(), "--quant", "none", "--kv", "q8")
+    assert PLAIN_BOUND < distance(logits, recorded(name), "plain") < 0.015
+    assert "use f16 or q8" in weft.refusal("run", tiny(name), "Hi", "--kv", "q4", status=2)
+
+
 @every_instruction_set
 def test_real_model(logits_of, smollm, cpu):
     check(logits_of, smollm, recorded("smollm"), cpu)

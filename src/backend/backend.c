@@ -25,7 +25,8 @@ backend *backend_open(const char *device, int threads, weft_error *err) {
 bool backend_check_feature(const backend *b, int wanted, weft_error *err) {
     static const char *const names[N_FEATURES] = {[FEATURE_LATENT_ATTENTION] = "DeepSeek V4's attention",
                                                   [FEATURE_STREAMS] = "hyper-connections",
-                                                  [FEATURE_ROOT_SCORES] = "DeepSeek V4's routing"};
+                                                  [FEATURE_ROOT_SCORES] = "DeepSeek V4's routing",
+                                                  [FEATURE_Q8_CACHE] = "a cache in q8"};
     _Static_assert(N_FEATURES <= 64, "a bit for each");
     bool type = wanted < N_WEIGHT_TYPES;
     return !(b->lacks & feature_bit(wanted)) ||

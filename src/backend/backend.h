@@ -11,6 +11,7 @@ typedef enum {
     FEATURE_LATENT_ATTENTION = N_WEIGHT_TYPES,
     FEATURE_STREAMS,
     FEATURE_ROOT_SCORES, /* the fields of op_experts from total_weight on */
+    FEATURE_Q8_CACHE,
     N_FEATURES,
 } feature;
 

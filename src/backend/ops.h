@@ -82,15 +82,16 @@ typedef struct {
     buffer *parents; /* int32 for each guess: an earlier guess of its tree, or -1 for the last committed token */
 } batch;
 
-/* One layer's share of the page pool: f16 keys and values for PAGE_TOKENS slots, in the backend's own order. */
+/* One layer's share of the page pool: keys and values for PAGE_TOKENS slots, in the backend's own order. */
 typedef struct {
     buffer *first_page;
     uint64_t page_stride;
     int32_t n_heads, head_dim;
+    bool q8; /* bytes, with an f16 scale for each head's key and value; else f16 */
 } kv_layer;
 
-static inline uint64_t kv_layer_page_bytes(int n_heads, int head_dim) {
-    return (uint64_t)n_heads * (uint64_t)head_dim * 2 * PAGE_TOKENS * sizeof(uint16_t);
+static inline uint64_t kv_layer_page_bytes(int n_heads, int head_dim, bool q8) {
+    return (uint64_t)n_heads * (uint64_t)(q8 ? head_dim + 2 : 2 * head_dim) * 2 * PAGE_TOKENS;
 }
 
 /* out[row] = the table's row for that token, with the rotation undone. */

@@ -24,6 +24,7 @@ static const struct {
     [OPTION_THREADS] = {"threads", "N", WHOLE, 1, MAX_THREADS, "threads (one for each usable core)"},
     [OPTION_DEVICE] = {"device", "auto|cpu|cuda", TEXT, 0, 0, "where to compute (auto)"},
     [OPTION_CTX] = {"ctx", "N", WHOLE, 1, MAX_CONTEXT, "tokens of context (the most that fits)"},
+    [OPTION_KV] = {"kv", "f16|q8", TEXT, 0, 0, "how to store the context (f16); q8 halves it"},
     [OPTION_DRAFT] = {"draft", "SOURCE", TEXT, 0, 0, "of guesses: auto, none, lookup, mtp or MODEL[,WEAVER]"},
     [OPTION_TREE] = {"tree", "N", WHOLE, 1, MAX_PASS_ROWS, "trees of N nodes from that source alone (as many as pay)"},
     [OPTION_CHAIN] = {"chain", "", FLAG, 0, 0, "trees without branches"},
@@ -124,7 +125,8 @@ weft_load_options load_options(const arguments *a) {
                                .context = option_int(a, OPTION_CTX, 0),
                                .progress = show_progress,
                                .tree = option_int(a, OPTION_TREE, 0),
-                               .chain = a->text[OPTION_CHAIN]};
+                               .chain = a->text[OPTION_CHAIN],
+                               .kv = a->text[OPTION_KV]};
 }
 
 void command_help(const command *c) {

@@ -12,6 +12,7 @@ typedef enum {
     OPTION_THREADS,
     OPTION_DEVICE,
     OPTION_CTX,
+    OPTION_KV,
     OPTION_DRAFT,
     OPTION_TREE,
     OPTION_CHAIN,

@@ -69,7 +69,7 @@ static bool set_up(evaluation *e, const arguments *a, weft_error *err) {
     weft_load_options options = load_options(a);
     options.draft = "none"; /* the logits are the same with any */
     if ((ids && !read_ids(ids, &e->tokens, err)) || !add_model(e, a->operands[0], &options, err)) return false;
-    options.quant = "none";
+    options.quant = "none", options.kv = NULL;
     if (a->text[OPTION_AGAINST] && !add_model(e, a->text[OPTION_AGAINST], &options, err)) return false;
     const opened_model *first = &e->models[0].opened;
     if (text && !text_file_tokens(first->files, text, &e->start, &e->tokens, err)) return blame_the_file(err);

@@ -49,12 +49,15 @@ void attention_load(loader *l, attention_weights *w) {
         w->k_norm = load_norm(l, "self_attn.k_norm.weight", s->head_dim);
     }
     w->page_offset = l->page_bytes;
-    l->page_bytes += kv_layer_page_bytes(s->n_kv_heads, s->head_dim);
+    l->page_bytes += kv_layer_page_bytes(s->n_kv_heads, s->head_dim, l->q8_cache);
+    if (!l->q8_cache) return;
+    load_require(l, FEATURE_Q8_CACHE);
+    l->model->q8_cache = true;
 }
 
 static kv_layer attention_cache(const model *m, const attention_weights *w) {
     return (kv_layer){buffer_at(m->pools.pages.memory, w->page_offset), m->pools.pages.page_bytes, m->shape.n_kv_heads,
-                      m->shape.head_dim};
+                      m->shape.head_dim, m->q8_cache};
 }
 
 static void attend(model *m, const batch *b, const attention_weights *w, buffer *q) {

@@ -17,7 +17,7 @@ struct loader {
     int layer;
     char prefix[64];
     weight_type random_type;
-    bool observe;
+    bool observe, q8_cache;
     uint64_t page_bytes, state_bytes; /* what the layers so far keep in each page, and for each sequence */
     int widest;                       /* of the activations inside a layer */
     bool *used;                       /* for each tensor of the source */

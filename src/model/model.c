@@ -91,6 +91,7 @@ static bool load(model *m, const model_recipe *recipe, const model_options *opti
     loader l = {.model = m,
                 .err = err,
                 .observe = options->observe,
+                .q8_cache = options->q8_cache,
                 .used = arena_alloc(&m->memory, m->source->n_tensors, sizeof(bool))};
     m->layers = arena_alloc(&m->memory, (size_t)m->shape.n_layers, sizeof *m->layers);
     if (!l.used || !m->layers) return FAIL_MEMORY(err);

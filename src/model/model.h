@@ -26,6 +26,7 @@ struct model {
     const checkpoint *source;
     const char *quant; /* "q4", "q8", "none", "gguf" or "fp4" */
     bool random;       /* the source had a shape but no weights */
+    bool q8_cache;     /* its pages hold keys and values in q8, and not f16 */
 
     projection embedding, head; /* when tied, the embedding is a copy of the head */
     layer *layers;
@@ -55,6 +56,7 @@ typedef struct {
     bool layer_by_layer;      /* the weights need not fit in memory together, and the context is only a wish */
     bool observe;             /* every projection sums the squares of its inputs */
     int sequences;            /* that can hold fixed-size state at once; 0: as many as are useful and fit */
+    bool q8_cache;            /* DeepSeek V4, whose cache is small and rounded already, ignores it */
 } model_options;
 
 /* The backend borrows from the checkpoint and the model: destroy it first. */

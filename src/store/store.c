@@ -14,6 +14,8 @@ bool store_options(const weft_load_options *options, convert_options *out, weft_
                              .progress = {options->progress, options->progress_user}};
     if (strcmp(out->quant, "q4") != 0 && strcmp(out->quant, "q8") != 0 && strcmp(out->quant, "none") != 0)
         return FAIL(err, WEFT_ERR_ARGUMENT, "unknown quantisation '%s'; use q4, q8 or none", out->quant);
+    if (options->kv && strcmp(options->kv, "f16") != 0 && strcmp(options->kv, "q8") != 0)
+        return FAIL(err, WEFT_ERR_ARGUMENT, "unknown cache type '%s'; use f16 or q8", options->kv);
     if (!backend_check_name(options->device, err)) return false;
     if (options->tree < 0 || options->tree > MAX_PASS_ROWS)
         return FAIL(err, WEFT_ERR_ARGUMENT, "a tree has 1 to %d nodes, not %d", MAX_PASS_ROWS, options->tree);
@@ -112,9 +114,12 @@ bool store_remove(const char *name, weft_error *err) {
     return outcome->code == WEFT_OK || FAIL(err, outcome->code, "%s", outcome->message);
 }
 
-static bool load_model(opened_model *o, const char *quant, int context, weft_error *err) {
-    o->model = model_load(o->files, o->backend,
-                          &(model_options){.random_quant = quant, .context = context, .provisional = true}, err);
+static bool load_model(opened_model *o, const char *quant, const weft_load_options *options, weft_error *err) {
+    model_options how = {.random_quant = quant,
+                         .context = options->context,
+                         .provisional = true,
+                         .q8_cache = options->kv && !strcmp(options->kv, "q8")};
+    o->model = model_load(o->files, o->backend, &how, err);
     return o->model;
 }
 
@@ -144,10 +149,10 @@ bool store_open(opened_model *out, const char *name, const weft_load_options *op
     if (!out->files || !check_not_drafter(out->files, name, err)) return false;
     if (!out->files->n_tensors && !allow_random)
         return FAIL(err, WEFT_ERR_ARGUMENT, "%s is a config without weights; name the model's folder", name);
-    if (!load_model(out, how.quant, options->context, &why)) {
+    if (!load_model(out, how.quant, options, &why)) {
         if (!may_fall_back || (why.code != WEFT_ERR_MEMORY && why.code != WEFT_ERR_DEVICE))
             return FAIL(err, why.code, "%s", why.message);
-        if (!fall_back_to_cpu(out, &how, &why, err) || !load_model(out, how.quant, options->context, err)) return false;
+        if (!fall_back_to_cpu(out, &how, &why, err) || !load_model(out, how.quant, options, err)) return false;
     }
     return store_open_drafter(out, name, options, &how, err);
 }

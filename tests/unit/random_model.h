@@ -59,6 +59,8 @@ typedef struct {
     model *model;
 } random_model;
 
+static bool with_q8_cache; /* for the models opened from now on */
+
 /* Takes over the backend. */
 static inline model *random_model_open(random_model *r, const char *config, const char *quant, backend *b, int context,
                                        int sequences) {
@@ -68,7 +70,10 @@ static inline model *random_model_open(random_model *r, const char *config, cons
     assert_non_null(b);
     if (r->source.config)
         r->model = model_load(
-            &r->source, b, &(model_options){.random_quant = quant, .context = context, .sequences = sequences}, &err);
+            &r->source, b,
+            &(model_options){
+                .random_quant = quant, .context = context, .sequences = sequences, .q8_cache = with_q8_cache},
+            &err);
     if (!r->model) print_error("%s\n", err.message), abort();
     return r->model;
 }

@@ -145,6 +145,14 @@ static void and_so_does_latent_attention(void **state) {
     run_trial(LATENT_CONFIG, "none", deferred_open(2), 201);
 }
 
+static void and_a_cache_in_q8(void **state) {
+    (void)state;
+    with_q8_cache = true;
+    for (size_t c = 0; tests_the_cpu() && c < 2; c++)
+        run_trial(configs[c], "none", backend_open("cpu", 2, NULL), 300 + c);
+    with_q8_cache = false;
+}
+
 enum { NODES = 6 };
 
 /* Enqueues a tree of six nodes and a commit, at a depth and in a shape that depend on the seed. */
@@ -194,9 +202,8 @@ static void a_recorded_pass_can_be_replayed(void **state) {
 
 int main(void) {
     const struct CMUnitTest tests[] = {
-        cmocka_unit_test(every_way_gives_the_same_bits),
-        cmocka_unit_test(so_does_a_backend_that_defers_all_work),
-        cmocka_unit_test(and_so_does_latent_attention),
+        cmocka_unit_test(every_way_gives_the_same_bits),   cmocka_unit_test(so_does_a_backend_that_defers_all_work),
+        cmocka_unit_test(and_so_does_latent_attention),    cmocka_unit_test(and_a_cache_in_q8),
         cmocka_unit_test(a_recorded_pass_can_be_replayed),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

@@ -3,8 +3,13 @@
  * A page holds each head's keys as [dim][slot] and its values as [slot][dim], so that both products are plain running
  * sums, over dims and over positions. The softmax works in spans of absolute positions: each span starts from zero, and
  * spans merge in order. A guess's scores are gathered along its path into position order first. So a node gets the
- * very bits that it would get as a committed token. */
+ * very bits that it would get as a committed token.
+ *
+ * In q8, each of the two is followed by its slots' scales, which multiply the scores and the weights. Keys and queries
+ * are rotated first, because a few channels of a key are often far larger than the rest. */
 #include "backend/cpu/cpu.h"
+
+#include "quant/rounding.h"
 
 enum {
     SPAN = 4 * PAGE_TOKENS,
@@ -13,13 +18,24 @@ enum {
 };
 _Static_assert((int)MAX_GUESSES <= SPAN && HEAD_DIM_STEP % MAX_LANES == 0, "a row of scores");
 
-static half *keys_in(const kv_layer *cache, int page, int head) {
-    half *first = (half *)buffer_at(cache->first_page, (uint64_t)page * cache->page_stride);
-    return first + head * cache->head_dim * 2 * PAGE_TOKENS;
+static int element_bytes(const kv_layer *cache) { return cache->q8 ? 1 : 2; }
+static uint64_t head_bytes(const kv_layer *cache) { return kv_layer_page_bytes(1, cache->head_dim, cache->q8); }
+
+static uint8_t *keys_in(const kv_layer *cache, int page, int head) {
+    return (uint8_t *)cache->first_page + (uint64_t)page * cache->page_stride + (uint64_t)head * head_bytes(cache);
 }
 
-static half *values_in(const kv_layer *cache, int page, int head) {
-    return keys_in(cache, page, head) + cache->head_dim * PAGE_TOKENS;
+static uint8_t *values_in(const kv_layer *cache, int page, int head) {
+    return keys_in(cache, page, head) + head_bytes(cache) / 2;
+}
+
+static uint8_t *value_at(const kv_layer *cache, int page, int head, int place) {
+    return values_in(cache, page, head) + place * cache->head_dim * element_bytes(cache);
+}
+
+/* Of a page's keys, or of its values. */
+static half *scales_of(const kv_layer *cache, uint8_t *codes) {
+    return (half *)(codes + cache->head_dim * PAGE_TOKENS);
 }
 
 static const int32_t *pages_of(const batch *b, const batch_tree *tree) {
@@ -56,6 +72,32 @@ static void norm_and_turn(const kernels *k, const op_attend *op, float *restrict
         for (int i = 0; i < n; i++) turn(&x[2 * i], &x[2 * i + 1], cosine[i], sine[i]);
     else
         for (int i = 0; i < n; i++) turn(&x[i], &x[i + n], cosine[i], sine[i]);
+    for (int i = 0; op->cache.q8 && i + GROUP_COLS <= op->cache.head_dim; i += GROUP_COLS) hadamard(x + i);
+}
+
+/* Returns the scale. */
+static half round_to_bytes(uint8_t *out, int stride, const float *x, int n) {
+    float largest = 0;
+    for (int i = 0; i < n; i++) largest = MAX(largest, fabsf(x[i]));
+    half scale = MAX(half_from_float(largest / 127), 1);
+    float factor = 1 / half_to_float(scale);
+    for (int i = 0; i < n; i++) out[i * stride] = (uint8_t)lrintf(MIN(MAX(x[i] * factor, -127), 127));
+    return scale;
+}
+
+static void store_slot(const kernels *k, const kv_layer *cache, int page, int head, int place, const float *key,
+                       const float *value) {
+    int dim = cache->head_dim;
+    uint8_t *keys = keys_in(cache, page, head), *to = value_at(cache, page, head, place);
+    if (cache->q8) {
+        scales_of(cache, keys)[place] = round_to_bytes(keys + place, PAGE_TOKENS, key, dim);
+        scales_of(cache, values_in(cache, page, head))[place] = round_to_bytes(to, 1, value, dim);
+        return;
+    }
+    half rounded[MAX_HEAD_DIM];
+    k->to_halves(rounded, key, dim);
+    for (int i = 0; i < dim; i++) ((half *)keys)[i * PAGE_TOKENS + place] = rounded[i];
+    k->to_halves((half *)to, value, dim);
 }
 
 static void store_head(const void *job, int head, int thread) {
@@ -66,12 +108,10 @@ static void store_head(const void *job, int head, int thread) {
     for (int row = 0; row < op->batch.n_rows; row++) {
         const batch_row *r = (const batch_row *)op->batch.rows + row;
         int page = pages_of(&op->batch, (const batch_tree *)op->batch.trees + r->tree)[r->slot / PAGE_TOKENS];
-        int place = r->slot % PAGE_TOKENS, index = row * op->cache.n_heads + head;
-        half key[MAX_HEAD_DIM], *keys = keys_in(&op->cache, page, head);
+        int index = row * op->cache.n_heads + head;
         norm_and_turn(k, op, row_in(op->k, index, dim), op->k_norm, row);
-        k->to_halves(key, row_in(op->k, index, dim), dim);
-        for (int i = 0; i < dim; i++) keys[i * PAGE_TOKENS + place] = key[i];
-        k->to_halves(values_in(&op->cache, page, head) + place * dim, row_in(op->v, index, dim), dim);
+        store_slot(k, &op->cache, page, head, r->slot % PAGE_TOKENS, row_in(op->k, index, dim),
+                   row_in(op->v, index, dim));
     }
 }
 
@@ -81,12 +121,19 @@ static void move_head(const void *job, int head, int thread) {
     const kv_layer *cache = &op->cache;
     const int32_t *moves = (const int32_t *)op->moves;
     for (int m = 0; m < moves[0]; m++) {
-        int from = moves[1 + 2 * m], to = moves[2 + 2 * m], dim = cache->head_dim;
-        const half *key = keys_in(cache, from / PAGE_TOKENS, head) + from % PAGE_TOKENS;
-        half *new_key = keys_in(cache, to / PAGE_TOKENS, head) + to % PAGE_TOKENS;
-        for (int i = 0; i < dim; i++) new_key[i * PAGE_TOKENS] = key[i * PAGE_TOKENS];
-        memcpy(values_in(cache, to / PAGE_TOKENS, head) + to % PAGE_TOKENS * dim,
-               values_in(cache, from / PAGE_TOKENS, head) + from % PAGE_TOKENS * dim, (size_t)dim * sizeof(half));
+        int page = moves[1 + 2 * m] / PAGE_TOKENS, from = moves[1 + 2 * m] % PAGE_TOKENS, dim = cache->head_dim;
+        int new_page = moves[2 + 2 * m] / PAGE_TOKENS, to = moves[2 + 2 * m] % PAGE_TOKENS;
+        uint8_t *keys = keys_in(cache, page, head), *new_keys = keys_in(cache, new_page, head);
+        memcpy(value_at(cache, new_page, head, to), value_at(cache, page, head, from),
+               (size_t)(dim * element_bytes(cache)));
+        if (!cache->q8) {
+            for (int i = 0; i < dim; i++)
+                ((half *)new_keys)[i * PAGE_TOKENS + to] = ((half *)keys)[i * PAGE_TOKENS + from];
+            continue;
+        }
+        for (int i = 0; i < dim; i++) new_keys[i * PAGE_TOKENS + to] = keys[i * PAGE_TOKENS + from];
+        scales_of(cache, new_keys)[to] = scales_of(cache, keys)[from];
+        scales_of(cache, values_in(cache, new_page, head))[to] = scales_of(cache, values_in(cache, page, head))[from];
     }
 }
 
@@ -145,6 +192,14 @@ static void load_queries(const query_tile *t, attention_scratch *s) {
     }
 }
 
+/* Multiplies `count` entries of each query's row by the scales of their slots. */
+static void apply_scales(const query_tile *t, float *restrict rows, const half *scales, int count) {
+    float factors[PAGE_TOKENS];
+    for (int i = 0; i < count; i++) factors[i] = half_to_float(scales[i]);
+    for (int q = 0; q < t->count; q++, rows += SCORE_STRIDE)
+        for (int i = 0; i < count; i++) rows[i] *= factors[i];
+}
+
 /* Scores the whole pages that hold slots first..end; `first` begins a page. */
 static void score_slots(const query_tile *t, const float *queries, float (*scores)[SCORE_STRIDE], int first, int end) {
     const kv_layer *cache = &t->op->cache;
@@ -161,7 +216,11 @@ static void score_slots(const query_tile *t, const float *queries, float (*score
                                               .width = PAGE_TOKENS,
                                               .next = slot + PAGE_TOKENS < end
                                                           ? keys_in(cache, pages[slot / PAGE_TOKENS + 1], t->head)
-                                                          : values_in(cache, pages[first / PAGE_TOKENS], t->head)});
+                                                          : values_in(cache, pages[first / PAGE_TOKENS], t->head),
+                                              .bytes = cache->q8});
+        if (cache->q8)
+            apply_scales(t, &scores[0][slot - first],
+                         scales_of(cache, keys_in(cache, pages[slot / PAGE_TOKENS], t->head)), PAGE_TOKENS);
     }
 }
 
@@ -172,9 +231,13 @@ static void add_values(const query_tile *t, float *partial, float (*weights)[SCO
     int dim = cache->head_dim, n_slots = t->tree->n_committed + t->tree->n_guesses;
     for (int slot = first; slot < end;) {
         int page = slot / PAGE_TOKENS, next = (page + 1) * PAGE_TOKENS;
+        float *page_weights = &weights[0][slot - (first - first % PAGE_TOKENS)];
+        if (cache->q8)
+            apply_scales(t, page_weights, scales_of(cache, values_in(cache, pages[page], t->head)) + slot % PAGE_TOKENS,
+                         MIN(next, end) - slot);
         t->k->multiply_halves(&(half_product){.c = partial,
-                                              .a = &weights[0][slot - (first - first % PAGE_TOKENS)],
-                                              .b = values_in(cache, pages[page], t->head) + slot % PAGE_TOKENS * dim,
+                                              .a = page_weights,
+                                              .b = value_at(cache, pages[page], t->head, slot % PAGE_TOKENS),
                                               .c_stride = dim + EXTRAS,
                                               .a_stride = SCORE_STRIDE,
                                               .rows = t->count,
@@ -183,7 +246,8 @@ static void add_values(const query_tile *t, float *partial, float (*weights)[SCO
                                               .next = next < end ? values_in(cache, pages[page + 1], t->head)
                                                       : next < n_slots
                                                           ? keys_in(cache, pages[page + 1], t->head)
-                                                          : keys_in(cache, pages[0], (t->head + 1) % cache->n_heads)});
+                                                          : keys_in(cache, pages[0], (t->head + 1) % cache->n_heads),
+                                              .bytes = cache->q8});
         slot = next;
     }
 }

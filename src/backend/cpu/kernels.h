@@ -65,9 +65,10 @@ typedef struct {
 typedef struct {
     float *c;
     const float *a;
-    const half *b;
+    const void *b;
     int c_stride, a_stride, rows, depth, width;
-    const half *next; /* the b of a later call, to prefetch */
+    const void *next; /* the b of a later call, to prefetch */
+    bool bytes;       /* b is int8, and not f16 */
 } half_product;
 
 /* One token's step of the delta rule on a strip of DELTA_STRIP value dims, with the state as [key dim][DELTA_STRIP]:

@@ -151,7 +151,8 @@ static void multiply_halves(const half_product *p) {
     for (int k = 0; k < p->depth; k++) {
         for (int col = 0; col < p->width; col += MAX_LANES) {
             float b[MAX_LANES];
-            for (int i = 0; i < MAX_LANES; i++) b[i] = half_to_float(p->b[k * p->width + col + i]);
+            for (int i = 0, at = k * p->width + col; i < MAX_LANES; i++, at++)
+                b[i] = p->bytes ? (float)((const int8_t *)p->b)[at] : half_to_float(((const half *)p->b)[at]);
             for (int row = 0; row < p->rows; row++) {
                 float a = p->a[row * p->a_stride + k], *c = p->c + row * p->c_stride + col;
                 for (int i = 0; i < MAX_LANES; i++) c[i] += a * b[i];

@@ -50,8 +50,8 @@ static void add_rows(const kernels *k, head_scratch *s, int count, int heads, in
         if (old != 1)
             for (int i = 0; i < dim; i++) sums[i] *= old;
     }
-    k->multiply_halves(
-        &(half_product){s->sums, *s->weights, s->rows, dim + MAX_LANES, SCORE_STRIDE, heads, count, dim, s->rows});
+    k->multiply_halves(&(half_product){s->sums, *s->weights, s->rows, dim + MAX_LANES, SCORE_STRIDE, heads, count, dim,
+                                       s->rows, false});
 }
 
 static void attend_heads(const void *job, int item, int thread) {

@@ -48,7 +48,7 @@ static void score_stretch(const void *job, int item, int thread) {
         const half *keys = lineage_keys(&v, page, spare);
         memset(dots, 0, sizeof *dots * (size_t)l->index_heads);
         c->k.multiply_halves(&(half_product){*dots, queries_of(s->op, row), keys, PAGE_KEYS, INDEX_DIM, l->index_heads,
-                                             INDEX_DIM, PAGE_KEYS, keys});
+                                             INDEX_DIM, PAGE_KEYS, keys, false});
         float scores[PAGE_KEYS] = {0};
         for (int head = 0; head < l->index_heads; head++)
             for (int i = 0; i < PAGE_KEYS; i++)

@@ -18,6 +18,7 @@ INLINE floats as_floats(ints x) { return _mm256_castsi256_ps(x); }
 INLINE ints lane_numbers(void) { return _mm256_setr_epi32(0, 1, 2, 3, 4, 5, 6, 7); }
 INLINE floats f_permute(floats x, ints from) { return _mm256_permutevar8x32_ps(x, from); }
 INLINE ints i_load_u8(const void *at) { return _mm256_cvtepu8_epi32(_mm_loadl_epi64(at)); }
+INLINE ints i_load_i8(const void *at) { return _mm256_cvtepi8_epi32(_mm_loadl_epi64(at)); }
 INLINE ints i_load_u16(const void *at) { return _mm256_cvtepu16_epi32(_mm_loadu_si128(at)); }
 INLINE ints i_gather(const uint32_t *table, ints at) { return _mm256_i32gather_epi32((const int *)table, at, 4); }
 INLINE floats f_load_halves(const void *at) { return _mm256_cvtph_ps(_mm_loadu_si128(at)); }

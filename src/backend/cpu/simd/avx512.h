@@ -18,6 +18,7 @@ INLINE floats as_floats(ints x) { return _mm512_castsi512_ps(x); }
 INLINE ints lane_numbers(void) { return _mm512_setr_epi32(0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15); }
 INLINE floats f_permute(floats x, ints from) { return _mm512_permutexvar_ps(from, x); }
 INLINE ints i_load_u8(const void *at) { return _mm512_cvtepu8_epi32(_mm_loadu_si128(at)); }
+INLINE ints i_load_i8(const void *at) { return _mm512_cvtepi8_epi32(_mm_loadu_si128(at)); }
 INLINE ints i_load_u16(const void *at) { return _mm512_cvtepu16_epi32(_mm256_loadu_si256(at)); }
 INLINE ints i_gather(const uint32_t *table, ints at) { return _mm512_i32gather_epi32(at, table, 4); }
 INLINE floats f_load_halves(const void *at) { return _mm512_cvtph_ps(_mm256_loadu_si256(at)); }

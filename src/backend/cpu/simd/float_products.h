@@ -1,4 +1,4 @@
-/* Products in f32: matrices of float types, and attention over the f16 cache. Capitals are constants once inlined. */
+/* Products in f32: matrices of float types, and attention over the cache. Capitals are constants once inlined. */
 #pragma once
 
 enum { FLOAT_TOKENS = 6, FLOAT_ROWS = REGISTERS / 8, FLOAT_COLS = 512, STRIP_VECTORS = 64 / LANES };
@@ -72,17 +72,19 @@ static void multiply_floats(panel_sums *out, const float_panel *w, const float *
     }
 }
 
-INLINE void half_tile(int T, int V, const half_product *p, int row, int col) {
+/* SIZE is that of an element of b. */
+INLINE void half_tile(int T, int V, int SIZE, const half_product *p, int row, int col) {
     float *c = p->c + row * p->c_stride + col;
     const float *a = p->a + row * p->a_stride;
     floats sums[FLOAT_TOKENS][STRIP_VECTORS];
     EACH (t, T)
         EACH (v, V) sums[t][v] = f_load(c + t * p->c_stride + v * LANES);
-    const half *b = p->b + col, *next = (row == 0 ? p->next : p->b) + col;
-    for (int k = 0; k < p->depth; k++, b += p->width, next += p->width) {
+    const uint8_t *b = (const uint8_t *)p->b + SIZE * col,
+                  *next = (const uint8_t *)(row == 0 ? p->next : p->b) + SIZE * col;
+    for (int k = 0; k < p->depth; k++, b += SIZE * p->width, next += SIZE * p->width) {
         floats values[STRIP_VECTORS];
-        EACH (line, CEIL_DIV(V * LANES, 32)) prefetch(next, 64 * (size_t)line);
-        EACH (v, V) values[v] = f_load_halves(b + v * LANES);
+        EACH (line, CEIL_DIV(V * LANES * SIZE, 64)) prefetch(next, 64 * (size_t)line);
+        EACH (v, V) values[v] = SIZE == 1 ? f_from_ints(i_load_i8(b + v * LANES)) : f_load_halves(b + 2 * v * LANES);
         EACH (t, T) {
             floats factor = f_all(a[t * p->a_stride + k]);
             EACH (v, V) sums[t][v] = f_fma(factor, values[v], sums[t][v]);
@@ -92,16 +94,21 @@ INLINE void half_tile(int T, int V, const half_product *p, int row, int col) {
         EACH (v, V) f_store(c + t * p->c_stride + v * LANES, sums[t][v]);
 }
 
-INLINE int half_rows(int T, const half_product *p, int row) {
+INLINE int half_rows(int T, int SIZE, const half_product *p, int row) {
     const int V = MIN(STRIP_VECTORS, T <= 2 ? REGISTERS / 2 / T : FLOAT_ROWS);
     for (; row + T <= p->rows; row += T) {
         int col = 0;
-        for (; col + V * LANES <= p->width; col += V * LANES) half_tile(T, V, p, row, col);
-        for (; col < p->width; col += MAX_LANES) half_tile(T, MAX_LANES / LANES, p, row, col);
+        for (; col + V * LANES <= p->width; col += V * LANES) half_tile(T, V, SIZE, p, row, col);
+        for (; col < p->width; col += MAX_LANES) half_tile(T, MAX_LANES / LANES, SIZE, p, row, col);
     }
     return row;
 }
 
+INLINE void all_half_rows(int SIZE, const half_product *p) {
+    half_rows(1, SIZE, p, half_rows(2, SIZE, p, half_rows(4, SIZE, p, half_rows(FLOAT_TOKENS, SIZE, p, 0))));
+}
+
 static void multiply_halves(const half_product *p) {
-    half_rows(1, p, half_rows(2, p, half_rows(4, p, half_rows(FLOAT_TOKENS, p, 0))));
+    if (p->bytes) all_half_rows(1, p);
+    else all_half_rows(2, p);
 }
