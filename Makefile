@@ -30,11 +30,14 @@ PACKAGES = sh scripts/packages
 configure = cmake -S . -B "$1" --log-level=WARNING -DWEFT_WERROR=$(WERROR) $2 $(CMAKE_FLAGS) >/dev/null
 compile = $(call configure,$1,$2) && MAKEFLAGS=--no-print-directory cmake --build "$1" --parallel $(JOBS)
 ctest = cd "$1" && $(LAUNCHER) ctest --output-on-failure --no-tests=error --parallel $(JOBS) $2
-pytest = WEFT_BUILD="$1" $(LAUNCHER) "$$($(PACKAGES) python)" -m pytest -q -n $(JOBS) $2 $(PYTEST_FLAGS)
+pytest = WEFT_BUILD="$1" $(LAUNCHER) "$(BUILD)/venv-test/bin/python" -m pytest -q -n $(JOBS) $2 $(PYTEST_FLAGS)
 
-# $(call venv,FOLDER,REQUIREMENTS). The copy of the list says that its installation finished.
-venv = cmp -s $2 "$1/installed.txt" || { "$$($(PACKAGES) venv-python)" -m venv --clear "$1" && \
+# $(call venv,FOLDER,REQUIREMENTS[,PYTHON,OPTIONS]). The copy of the list says that its installation finished.
+venv = cmp -s $2 "$1/installed.txt" || { "$$($(PACKAGES) $(or $3,venv-python))" -m venv --clear $4 "$1" && \
 	"$1/bin/python" -m pip install --quiet --disable-pip-version-check -r $2 && cp $2 "$1/installed.txt"; }
+
+# The system's packages, and the clients that Debian lacks.
+test_venv = $(call venv,$(BUILD)/venv-test,tests/requirements.txt,python,--system-site-packages)
 
 # A variable's text as one shell word, whatever quotes or dollar signs it holds.
 quoted = '$(subst ','\'',$(value $1))'
@@ -54,6 +57,7 @@ run:
 
 test:
 	@$(PACKAGES) install build test
+	@$(test_venv)
 	@$(call compile,$(BUILD),-DWEFT_TESTS=ON)
 	@$(call ctest,$(BUILD))
 	@$(call pytest,$(BUILD))
@@ -68,15 +72,18 @@ test-cuda: core
 # A finding must not pass for weft's own status 1.
 sanitize: export ASAN_OPTIONS = exitcode=99:allocator_may_return_null=1
 sanitize: export UBSAN_OPTIONS = exitcode=99:print_stacktrace=1
+sanitize: export TSAN_OPTIONS = exitcode=99
 # Older sanitizers crash at random under the wide address randomisation of newer kernels.
 sanitize: LAUNCHER = $(shell setarch -R true 2>/dev/null && echo setarch -R)
 sanitize:
 	@$(PACKAGES) install build test
+	@$(test_venv)
 	@$(call compile,$(BUILD)/asan,-DWEFT_TESTS=ON -DWEFT_SANITIZE=address$(COMMA)undefined)
 	@$(call ctest,$(BUILD)/asan)
 	@$(call pytest,$(BUILD)/asan,-m 'not real_model and not heavy')
 	@$(call compile,$(BUILD)/tsan,-DWEFT_TESTS=ON -DWEFT_SANITIZE=thread)
 	@$(call ctest,$(BUILD)/tsan,-L threads)
+	@$(call pytest,$(BUILD)/tsan,-m threads)
 COMMA = ,
 
 lint:

@@ -61,13 +61,18 @@ typedef struct {
     int32_t tree;   /* 0: as many guesses as pay; else trees of this many nodes, from `draft` alone */
     bool chain;     /* trees have no branches */
     const char *kv; /* the attention cache: "f16" (also NULL), or "q8" at half the size */
+    /* A thread of the model's own computes, prompts are read in short chunks, and a poll waits at most 0.1 s. */
+    bool serving;
+    const char *cache_dir; /* where computed prompts are kept, and so their text; NULL: under WEFT_HOME; or "none" */
+    uint64_t cache_size;   /* bytes of that folder; 0: 10 GB */
+    uint64_t cache_memory; /* bytes for other conversations, beyond one context; 0: a share of what is free */
 } weft_load_options;
 
 /* Loads a Hugging Face name ("owner/name", or "owner/name:Q4_K_M" for a GGUF), a folder or a GGUF file, downloading and
  * converting it first if need be. `options` may be NULL. Any number of threads may share the model. */
 weft_model *weft_model_load(const char *name, const weft_load_options *options, weft_error *err);
 
-/* Free the model's requests first. Accepts NULL. */
+/* Free the model's requests first. Finishes writing the cache. Accepts NULL. */
 void weft_model_free(weft_model *model);
 
 typedef struct {
@@ -81,6 +86,7 @@ typedef struct {
     bool has_chat_template;
     uint64_t weight_bytes;
     const char *draft; /* "none", "lookup", "mtp", or the drafter's name */
+    bool template_has_tools;
 } weft_model_info;
 
 void weft_model_describe(const weft_model *model, weft_model_info *info);
@@ -96,6 +102,9 @@ enum {
 bool weft_tokenize(const weft_model *model, const char *text, size_t length, unsigned flags, int32_t **tokens,
                    size_t *count, weft_error *err);
 
+/* The bytes that a token stands for, perhaps part of a character. They belong to the model and do not end in a NUL. */
+const char *weft_token_text(const weft_model *model, int32_t token, size_t *length);
+
 /* A conversation. One thread at a time may use it. */
 typedef struct weft_chat weft_chat;
 
@@ -104,6 +113,12 @@ void weft_chat_free(weft_chat *chat);
 
 /* Appends a copy of a message. `role` is "system", "user", "assistant" or "tool". On failure `chat` is as it was. */
 bool weft_chat_add(weft_chat *chat, const char *role, const char *text, size_t length, weft_error *err);
+
+/* The same for a JSON object as templates take it, which may also have reasoning_content, tool_calls and the like. */
+bool weft_chat_add_json(weft_chat *chat, const char *message, size_t length, weft_error *err);
+
+/* Sets a variable of the template, such as "tools", to a JSON value. */
+bool weft_chat_set(weft_chat *chat, const char *name, const char *value, size_t length, weft_error *err);
 
 /* Keeps only the first `count` messages. */
 void weft_chat_truncate(weft_chat *chat, size_t count);
@@ -119,6 +134,25 @@ bool weft_chat_prompt(const weft_model *model, const weft_chat *chat, int32_t **
 
 typedef struct weft_request weft_request;
 
+/* May change the logits for the token after tokens[0..count), of which the first n_prompt are the prompt. Called once
+ * for each token, in order, on the thread that computes; it must not use a request. */
+typedef void weft_logits_fn(void *user, float *logits, size_t n_logits, const int32_t *tokens, size_t count,
+                            size_t n_prompt);
+
+typedef enum {
+    WEFT_TOOLS_AUTO = 0,
+    WEFT_TOOLS_NONE = 1,
+    WEFT_TOOLS_REQUIRED = 2, /* a call to `tool_name`, or to any tool if that is NULL */
+} weft_tool_choice;
+
+typedef enum {
+    WEFT_REPLY = 0,
+    WEFT_PREFILL = 1,      /* only put the prompt into the cache */
+    WEFT_PREFILL_IDLE = 2, /* the same for the start of a likely prompt, and only while no other request runs */
+} weft_task;
+
+enum { WEFT_MAX_ALTERNATIVES = 20 };
+
 typedef struct {
     size_t size;
     uint64_t seed;            /* the same seed, options and prompt give the same reply */
@@ -133,13 +167,24 @@ typedef struct {
     const char *const *stop;  /* the reply ends before the first of these strings */
     size_t n_stop;
     bool separate_reasoning; /* reasoning comes in weft_update.reasoning, without markers, and ignores `stop` */
+    bool logprobs;
+    bool single_call;         /* the reply ends after its first tool call */
+    int32_t alternatives;     /* with logprobs: how many of the likeliest tokens to give too */
+    int32_t reasoning_budget; /* with separate_reasoning: tokens after which it is closed; 0: no limit */
+    weft_task task;
+    const char *schema; /* a JSON schema that the answer must fit, as text; NULL: none */
+    const char *tools;  /* a JSON array of {"function": {"name", "parameters"}}: calls are taken out of the text */
+    const char *tool_name;
+    weft_tool_choice tool_choice;
+    weft_logits_fn *adjust_logits; /* before penalties and sampling */
+    void *adjust_user;
 } weft_generate_options;
 
 /* Fills `options`, whose size is set, with the model's recommended sampling and a fresh random seed. */
 void weft_generate_defaults(const weft_model *model, weft_generate_options *options);
 
 /* Queues a request, copying the prompt and the options (NULL: the defaults). Requests share passes over the weights
- * and reuse the start of an earlier prompt; neither changes a token. */
+ * and reuse the starts of earlier prompts; neither changes a token. */
 weft_request *weft_submit(weft_model *model, const int32_t *prompt, size_t count, const weft_generate_options *options,
                           weft_error *err);
 
@@ -159,6 +204,16 @@ typedef struct {
     const char *name; /* belongs to the model */
     size_t guessed, accepted;
 } weft_source_totals;
+
+typedef struct {
+    int32_t token;
+    float logprob; /* the model's own, before any adjustment, penalty or temperature */
+} weft_logprob;
+
+typedef struct {
+    const char *name;
+    const char *arguments; /* a JSON object */
+} weft_tool_call;
 
 /* What happened since the last poll. The pointers last until the request's next poll. */
 typedef struct {
@@ -180,6 +235,14 @@ typedef struct {
     double decode_seconds;
     size_t n_sources;
     weft_source_totals sources[WEFT_MAX_SOURCES];
+    size_t prompt_shared; /* with an earlier prompt or reply that went on differently; else 0 */
+    size_t reasoning_tokens;
+    bool in_reasoning;
+    const weft_logprob *logprobs; /* [n_tokens][1 + alternatives]: each new token, then the likeliest */
+    /* In the last update only. */
+    const char *stop; /* the stop string that was met, or NULL */
+    const weft_tool_call *calls;
+    size_t n_calls;
 } weft_update;
 
 /* Waits for news of the request, for about one pass, and computes that pass unless another thread is doing so.

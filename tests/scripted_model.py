@@ -24,10 +24,10 @@ def spelling(piece):
     return "".join(chr(256 + moved.index(byte) if byte in moved else byte) for byte in data)
 
 
-def reasoning_tokenizer():
+def reasoning_tokenizer(markers=("<think>", "</think>")):
     tokenizer = tiny_models.tokenizer_json()
     ids = dict(tokenizer["model"]["vocab"])
-    for marker in ("<think>", "</think>"):
+    for marker in markers:
         ids[marker] = len(ids)
         tokenizer["added_tokens"].append({"id": ids[marker], "content": marker, "special": False, "normalized": False})
     return tokenizer, ids

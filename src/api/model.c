@@ -2,6 +2,7 @@
 #include "api/api.h"
 #include "base/system.h"
 #include "model/family.h"
+#include "store/cache_folder.h"
 
 #include <stdlib.h>
 
@@ -57,9 +58,11 @@ static bool load(weft_model *m, const char *name, const weft_load_options *optio
     m->tokenizer = tokenizer_load(m->opened.files, err);
     m->chat_format = m->tokenizer ? chat_format_load(m->opened.files, err) : NULL;
     if (!m->chat_format || !read_generation_config(m, err)) return false;
-    m->engine =
-        engine_new(m->opened.model, tokenizer_size(m->tokenizer), &m->end_tokens, opened_guesses(&m->opened), err);
-    return m->engine;
+    path folder = cache_folder_path(options->cache_dir);
+    if (folder.text[0] && !(m->disk = cache_folder_open(folder.text, options->cache_size, &m->opened))) return FAIL_MEMORY(err);
+    engine_options how = {tokenizer_size(m->tokenizer), &m->end_tokens, opened_guesses(&m->opened), m->disk, options->serving};
+    m->engine = engine_new(m->opened.model, &how, err);
+return m->engine;
 }
 
 weft_model *weft_model_load(const char *name, const weft_load_options *options, weft_error *err) {
@@ -67,7 +70,8 @@ weft_model *weft_model_load(const char *name, const weft_load_options *options, 
     if (options && !struct_import(&ours, sizeof ours, options, err)) return NULL;
     weft_model *m = calloc(1, sizeof *m);
     if (!m) return NULL_MEMORY(err);
-    if (load(m, name, &ours, err)) return m;
+    pthread_mutex_init(&m->trie_lock, NULL);
+if (load(m, name, &ours, err)) return m;
     weft_model_free(m);
     return NULL;
 }
@@ -75,6 +79,9 @@ weft_model *weft_model_load(const char *name, const weft_load_options *options, 
 void weft_model_free(weft_model *m) {
     if (!m) return;
     engine_free(m->engine);
+cache_folder_close(m->disk);
+vocabulary_trie_free(m->trie);
+pthread_mutex_destroy(&m->trie_lock);
     chat_format_free(m->chat_format);
     tokenizer_free(m->tokenizer);
     token_list_free(&m->end_tokens);
@@ -92,7 +99,7 @@ void weft_model_describe(const weft_model *m, weft_model_info *info) {
                             .vocabulary = core->shape.vocabulary,
                             .has_chat_template = chat_format_has_template(m->chat_format),
                             .weight_bytes = core->weight_bytes,
-                            .draft = m->opened.draft.text};
+                            .draft = m->opened.draft.text, .template_has_tools = chat_format_has_tools(m->chat_format)};
     struct_export(info, &ours, sizeof ours);
 }
 

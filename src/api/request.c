@@ -1,57 +1,114 @@
 /* A request: the engine's job, and the text that its tokens make. */
 #include "api/api.h"
-#include "text/reply.h"
+#include "text/reply_rule.h"
 
 #include <stdlib.h>
 
+enum { SHORTEST_MARKED = 64 }; /* a prompt without turns */
+_Static_assert((int)N_TURN_MARKS == MAX_MARKS, "the turns are the marks");
+
 struct weft_request {
-    constraint stop_rule;
-    reply_reader stop_finder; /* the engine's, which may be on another thread and ahead of the caller */
+    reply_rule rule;
     reply_reader output;
     job *job;
     token_list tokens;
+    bytes logprobs;
+    arena memory;
+    bool single_call;
 };
 
-static bool reaches_stop(constraint *self, int32_t token) {
-    reply_reader *r = &((weft_request *)self)->stop_finder;
-    reply_reader_empty(r);
-    return reply_reader_push(r, token);
+static bool check_options(const weft_generate_options *o, weft_error *err) {
+    if (o->alternatives < 0 || o->alternatives > WEFT_MAX_ALTERNATIVES)
+        return FAIL(err, WEFT_ERR_ARGUMENT, "ask for 0 to %d alternatives to a token", WEFT_MAX_ALTERNATIVES);
+    return ((unsigned)o->task <= WEFT_PREFILL_IDLE && (unsigned)o->tool_choice <= WEFT_TOOLS_REQUIRED) ||
+           FAIL(err, WEFT_ERR_UNSUPPORTED, "the task or the tool choice is none that weft " WEFT_VERSION " knows");
+}
+
+static bool read_tools(weft_request *r, const char *text, const json **out, weft_error *err) {
+    const json *tools = text ? json_parse(&r->memory, text, strlen(text), err) : NULL;
+    if (text && !tools) return FAIL_IN(err, "the tools");
+    bool ok = !text || json_is(tools, JSON_ARRAY);
+    for (size_t i = 0; i < json_count(tools); i++) ok &= *json_string(json_get(tool_function(tools, i), "name"), "") != 0;
+    *out = json_count(tools) ? tools : NULL;
+    return ok || FAIL(err, WEFT_ERR_ARGUMENT, "the tools must be an array of {\"function\": {\"name\": ...}}");
+}
+
+static const vocabulary_trie *shared_trie(weft_model *m, weft_error *err) {
+    pthread_mutex_lock(&m->trie_lock);
+    const vocabulary_trie *trie = m->trie = m->trie ? m->trie : vocabulary_trie_new(m->tokenizer, err);
+    pthread_mutex_unlock(&m->trie_lock);
+    return trie;
+}
+
+static bool set_up_readers(weft_request *r, weft_model *m, const weft_generate_options *o, const int32_t *prompt,
+                           size_t count, weft_error *err) {
+    const json *tools;
+    reply_context context = {m->tokenizer, &m->end_tokens, NULL, chat_format_call_syntax(m->chat_format)};
+    if ((o->schema || o->tool_choice == WEFT_TOOLS_REQUIRED) && !(context.trie = shared_trie(m, err))) return false;
+    return read_tools(r, o->tools, &tools, err) && reply_rule_init(&r->rule, &context, o, tools, prompt, count, err) &&
+           reply_reader_init(&r->output, m->tokenizer, o, r->rule.reader.answer.tools, prompt, count, err);
 }
 
 weft_request *weft_submit(weft_model *m, const int32_t *prompt, size_t count, const weft_generate_options *options,
                           weft_error *err) {
     weft_generate_options o = {.size = sizeof o};
     if (!options) weft_generate_defaults(m, &o);
-    else if (!struct_import(&o, sizeof o, options, err)) return NULL;
+    else if (!struct_import(&o, sizeof o, options, err) || !check_options(&o, err)) return NULL;
     weft_request *r = calloc(1, sizeof *r);
     if (!r) return NULL_MEMORY(err);
+    r->single_call = o.single_call;
     job_options how = {.sampling = {o.seed, o.temperature, o.top_p, o.min_p, o.top_k, o.repetition_penalty,
                                     o.presence_penalty, o.frequency_penalty},
                        .max_tokens = o.max_tokens,
-                       .snapshot_at = prompt_lasting_length(m->tokenizer, prompt, count),
-                       .constraint = o.n_stop ? &r->stop_rule : NULL};
-    r->stop_rule.advance = reaches_stop;
-    if (reply_reader_init(&r->stop_finder, m->tokenizer, &o, prompt, count, err) &&
-        reply_reader_init(&r->output, m->tokenizer, &o, prompt, count, err))
-        r->job = engine_submit(m->engine, prompt, count, &how, err);
+                       .constraint = &r->rule.constraint,
+                       .task = o.task,
+                       .n_logprobs = o.logprobs ? 1 + o.alternatives : 0,
+                       .adjust = o.adjust_logits,
+                       .adjust_user = o.adjust_user};
+    prompt_turn_marks(m->tokenizer, prompt, count, how.marks);
+    if (how.marks[0] && o.task == WEFT_PREFILL_IDLE) count = (size_t)how.marks[0];
+    if (how.marks[0] == (int)count && o.task == WEFT_REPLY) how.marks[0]--; /* the last token is always computed */
+    if (!how.marks[0] && count >= SHORTEST_MARKED) how.marks[0] = (int)count - 1;
+    if (set_up_readers(r, m, &o, prompt, count, err)) r->job = engine_submit(m->engine, prompt, count, &how, err);
     if (r->job) return r;
     weft_request_free(r);
     return NULL;
 }
 
+static bool finish(weft_request *r, weft_update *news) {
+    const text_stream *answer = &r->output.streams[ANSWER];
+    const call_list *found = &r->output.answer.calls;
+    reply_reader_finish(&r->output, news->finish == WEFT_FINISH_END);
+    if (answer->stopped) news->stop = bytes_text(&answer->held);
+    if (!found->count) return true;
+    weft_tool_call *calls = found->text.failed ? NULL : arena_alloc(&r->memory, found->count, sizeof *calls);
+    if (!calls) return false;
+    const char *text = found->text.data;
+    for (weft_tool_call *call = calls; call < calls + found->count; call++) {
+        call->name = text, text += strlen(text) + 1;
+        call->arguments = text, text += strlen(text) + 1;
+    }
+    news->calls = calls, news->n_calls = r->single_call ? 1 : found->count;
+    return true;
+}
+
 bool weft_poll(weft_request *r, weft_update *update, weft_error *err) {
     weft_update news;
     r->tokens.count = 0;
+    bytes_truncate(&r->logprobs, 0);
     reply_reader_empty(&r->output);
-    if (!job_poll(r->job, &r->tokens, &news, err)) return false;
+    if (!job_poll(r->job, &r->tokens, &r->logprobs, &news, err)) return false;
     for (size_t i = 0; i < r->tokens.count; i++) reply_reader_push(&r->output, r->tokens.ids[i]);
-    if (news.finish != WEFT_RUNNING) reply_reader_finish(&r->output);
     const bytes *answer = &r->output.text[ANSWER], *reasoning = &r->output.text[REASONING];
-    if (answer->failed || reasoning->failed) return FAIL_MEMORY(err);
+    if ((news.finish != WEFT_RUNNING && !finish(r, &news)) || answer->failed || reasoning->failed)
+        return FAIL_MEMORY(err);
     news.text = bytes_text(answer), news.text_length = answer->length;
     news.reasoning = bytes_text(reasoning), news.reasoning_length = reasoning->length;
     news.tokens = r->tokens.ids;
     news.n_tokens = r->tokens.count;
+    news.logprobs = (const weft_logprob *)r->logprobs.data;
+    news.reasoning_tokens = r->output.reasoning_tokens;
+    news.in_reasoning = r->output.part == REASONING;
     struct_export(update, &news, sizeof news);
     return true;
 }
@@ -61,8 +118,10 @@ void weft_cancel(weft_request *r) { job_cancel(r->job); }
 void weft_request_free(weft_request *r) {
     if (!r) return;
     job_free(r->job);
-    reply_reader_free(&r->stop_finder);
+    reply_rule_free(&r->rule);
     reply_reader_free(&r->output);
     token_list_free(&r->tokens);
+    bytes_free(&r->logprobs);
+    arena_free(&r->memory);
     free(r);
 }

@@ -29,3 +29,9 @@ typedef struct {
 
 void token_list_append(token_list *list, const int32_t *ids, size_t count);
 void token_list_free(token_list *list);
+
+static inline bool token_list_has(const token_list *list, int32_t id) {
+    for (size_t i = 0; i < list->count; i++)
+        if (list->ids[i] == id) return true;
+    return false;
+}

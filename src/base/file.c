@@ -108,6 +108,10 @@ bool file_write(const char *name, const void *data, size_t size, weft_error *err
     return ok;
 }
 
+int64_t file_modified(const struct stat *status) {
+    return (int64_t)status->st_mtim.tv_sec * 1000000000 + status->st_mtim.tv_nsec;
+}
+
 bool file_map(mapping *map, const char *name, weft_error *err) {
     *map = (mapping){0};
     int descriptor = open(name, O_RDONLY | O_CLOEXEC);
@@ -117,7 +121,7 @@ bool file_map(mapping *map, const char *name, weft_error *err) {
     if (ok && status.st_size > 0) {
         void *data = mmap(NULL, (size_t)status.st_size, PROT_READ, MAP_SHARED, descriptor, 0);
         if (data == MAP_FAILED) ok = file_fail(err, "map", name);
-        else *map = (mapping){data, (size_t)status.st_size};
+        else *map = (mapping){data, (size_t)status.st_size, file_modified(&status)};
     }
     close(descriptor);
     return ok;

@@ -185,6 +185,13 @@ const json *json_get(const json *object, const char *key) {
     return NULL;
 }
 
+const json *json_wrap(arena *memory, const char *key, const json *value) {
+    json_member *member = arena_alloc(memory, 1, sizeof *member);
+    json *object = member ? arena_alloc(memory, 1, sizeof *object) : NULL;
+    if (object) *member = (json_member){JSON_TEXT(key), *value}, *object = (json){JSON_OBJECT, 1, .members = member};
+    return object;
+}
+
 size_t json_count(const json *array) { return json_is(array, JSON_ARRAY) ? array->length : 0; }
 
 const json *json_at(const json *array, size_t index) { return index < json_count(array) ? &array->items[index] : NULL; }
@@ -247,4 +254,44 @@ void json_write(bytes *out, const json *value) {
         }
         bytes_append_text(out, object ? "}" : "]");
     }
+}
+
+static void write_double(bytes *out, double value) {
+    size_t start = out->length;
+    bytes_printf(out, isfinite(value) ? "%.7g" : "null", value);
+    for (size_t i = start; i < out->length; i++)
+        if (out->data[i] == ',') out->data[i] = '.'; /* whatever the locale */
+}
+
+/* NOLINTBEGIN(clang-analyzer-valist.Uninitialized) */
+void json_vprintf(bytes *out, const char *pattern, va_list arguments) {
+    for (const char *at = pattern; *at; at++) {
+        if (*at != '%') {
+            bytes_append(out, *at == '\'' ? "\"" : at, 1);
+        } else if (*++at == 's' || *at == 'r') {
+            const char *text = va_arg(arguments, const char *);
+            if (text && *at == 's') json_write_string(out, text, strlen(text));
+            else bytes_append_text(out, text ? text : "null");
+        } else if (*at == 'b') {
+            const bytes *text = va_arg(arguments, const bytes *);
+            json_write_string(out, bytes_text(text), text->length);
+            out->failed |= text->failed;
+        } else if (*at == 'j') {
+            const json *value = va_arg(arguments, const json *);
+            json_write(out, value ? value : &(json){.type = JSON_NULL});
+        } else if (*at == 'z') bytes_printf(out, "%zu", va_arg(arguments, size_t));
+        else write_double(out, va_arg(arguments, double));
+    }
+}
+/* NOLINTEND(clang-analyzer-valist.Uninitialized) */
+
+void json_printf(bytes *out, const char *pattern, ...) {
+    va_list arguments;
+    va_start(arguments, pattern);
+    json_vprintf(out, pattern, arguments);
+    va_end(arguments);
+}
+
+void json_separate(bytes *out) {
+    if (out->length && !strchr("[{", out->data[out->length - 1])) bytes_append_text(out, ",");
 }

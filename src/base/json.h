@@ -5,6 +5,8 @@
 #include "base/bytes.h"
 #include "base/error.h"
 
+#include <stdarg.h>
+
 enum { JSON_MAX_DEPTH = 200, JSON_MAX_BYTES = 256 << 20 };
 
 typedef enum { JSON_NULL, JSON_FALSE, JSON_TRUE, JSON_NUMBER, JSON_STRING, JSON_ARRAY, JSON_OBJECT } json_type;
@@ -37,14 +39,31 @@ const json *json_get(const json *object, const char *key);
 const json *json_at(const json *array, size_t index);
 size_t json_count(const json *array);
 const char *json_string(const json *value, const char *fallback);
+static inline bool json_equals(const json *value, const char *text) {
+ return json_is(value, JSON_STRING) && value->length == strlen(text) && !strcmp(value->text, text);
+}
 double json_number(const json *value, double fallback);
 /* False unless the value is a whole number that fits. */
 bool json_integer(const json *value, int64_t *out);
+
+/* A string value that borrows its text. */
+#define JSON_TEXT(string) ((json){.type = JSON_STRING, .length = (uint32_t)strlen(string), .text = (string)})
+/* An object of one member, which borrows its key and value. NULL if memory runs out. */
+const json *json_wrap(arena *memory, const char *key, const json *value);
 
 /* Appends a quoted string, escaped as Python's json.dumps(ensure_ascii=False) does. Bad UTF-8 becomes U+FFFD. */
 void json_write_string(bytes *out, const char *text, size_t length);
 
 void json_write(bytes *out, const json *value);
+
+/* Appends JSON after a pattern, in which ' stands for " and these take an argument:
+ *     %s const char *, quoted; NULL gives null     %b const bytes *, quoted     %j const json *; NULL gives null
+ *     %r const char *, as it is                    %z size_t                    %f double; null unless finite */
+void json_printf(bytes *out, const char *pattern, ...);
+void json_vprintf(bytes *out, const char *pattern, va_list arguments);
+
+/* Appends a comma unless the text is empty or has just opened an array or an object. */
+void json_separate(bytes *out);
 
 /* strtod with a decimal point whatever the locale. */
 double parse_double(const char *text, char **end);

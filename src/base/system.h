@@ -5,6 +5,8 @@
 
 /* Seconds on a clock that never jumps. */
 double clock_seconds(void);
+/* Since 1970. */
+int64_t calendar_nanoseconds(void);
 
 /* Physical cores that this process may use, within its affinity mask and its cgroup's CPU quota. */
 int system_cores(void);
@@ -16,6 +18,9 @@ uint64_t system_available_memory(void);
 uint64_t system_peak_memory(void);
 
 uint64_t system_random(void);
+
+/* An environment variable, or NULL if it is unset or empty. */
+const char *system_setting(const char *name);
 
 /* Zeroed, page-aligned memory that costs nothing until it is touched. NULL on failure. */
 void *system_reserve(size_t size);

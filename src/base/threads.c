@@ -2,12 +2,12 @@
 
 #include "base/system.h"
 
-#include <pthread.h>
 #include <sched.h>
 #include <signal.h>
 #include <stdatomic.h>
 #include <stdlib.h>
 #include <string.h>
+#include <time.h>
 
 enum { CACHE_LINE = 128, SPINS_BEFORE_YIELD = 512 };
 static const double SECONDS_BEFORE_SLEEP = 0.005; /* longer than the gap between two passes */
@@ -122,16 +122,12 @@ thread_pool *thread_pool_new(int count, weft_error *err) {
     pthread_mutex_init(&pool->lock, NULL);
     pthread_cond_init(&pool->wake, NULL);
 
-    /* Signals belong to the program's own threads. */
-    sigset_t all, before;
-    sigfillset(&all);
-    pthread_sigmask(SIG_SETMASK, &all, &before);
     for (pool->count = 1; pool->count < count; pool->count++) {
         worker *w = &pool->workers[pool->count];
         w->pool = pool;
-        if (pthread_create(&w->handle, NULL, work, w) != 0) break;
+        if (!thread_start(&w->handle, work, w)) break;
     }
-    pthread_sigmask(SIG_SETMASK, &before, NULL);
+    
     if (pool->count == count) return pool;
     thread_pool_free(pool);
     error_set(err, WEFT_ERR_MEMORY, "cannot start %d threads; ask for fewer", count);
@@ -150,3 +146,17 @@ void thread_pool_free(thread_pool *pool) {
 }
 
 int thread_pool_count(const thread_pool *pool) { return pool->count; }
+
+bool thread_start(pthread_t *handle, void *(*run)(void *), void *argument) {
+    sigset_t all, before;
+    sigfillset(&all);
+    pthread_sigmask(SIG_SETMASK, &all, &before);
+    bool started = pthread_create(handle, NULL, run, argument) == 0;
+    pthread_sigmask(SIG_SETMASK, &before, NULL);
+    return started;
+}
+
+void condition_wait_for(pthread_cond_t *condition, pthread_mutex_t *lock, double seconds) {
+    int64_t until = calendar_nanoseconds() + (int64_t)(seconds * 1e9);
+    pthread_cond_timedwait(condition, lock, &(struct timespec){until / 1000000000, until % 1000000000});
+}

@@ -4,6 +4,7 @@
 #include "cli/terminal.h"
 #include "model/shape.h"
 
+#include <ctype.h>
 #include <errno.h>
 #include <getopt.h>
 #include <math.h>
@@ -11,7 +12,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-typedef enum { FLAG, TEXT, WHOLE, REAL, SEED } value_kind;
+typedef enum { FLAG, TEXT, WHOLE, REAL, SEED, SIZE } value_kind;
 
 static const struct {
     const char *name, *value;
@@ -28,6 +29,9 @@ static const struct {
     [OPTION_DRAFT] = {"draft", "SOURCE", TEXT, 0, 0, "of guesses: auto, none, lookup, mtp or MODEL[,WEAVER]"},
     [OPTION_TREE] = {"tree", "N", WHOLE, 1, MAX_PASS_ROWS, "trees of N nodes from that source alone (as many as pay)"},
     [OPTION_CHAIN] = {"chain", "", FLAG, 0, 0, "trees without branches"},
+    [OPTION_CACHE_DIR] = {"cache-dir", "DIR|none", TEXT, 0, 0, "where prompts are cached, text included (WEFT_HOME/cache)"},
+    [OPTION_CACHE_SIZE] = {"cache-size", "SIZE", SIZE, 1e3, 1e18, "the most that folder may hold (10G)"},
+    [OPTION_CACHE_MEMORY] = {"cache-memory", "SIZE", SIZE, 1e3, 1e18, "memory for conversations beyond one context (up to 4G)"},
     [OPTION_SHOW_DRAFT] = {"show-draft", "", FLAG, 0, 0, "colour the text by the pass that gave it"},
     [OPTION_MAX_TOKENS] = {"max-tokens", "N", WHOLE, 1, INT32_MAX, "the longest reply"},
     [OPTION_TEMPERATURE] = {"temperature", "T", REAL, 0, 100, "0 is greedy; sampling defaults are the model's own"},
@@ -39,6 +43,7 @@ static const struct {
     [OPTION_FREQUENCY_PENALTY] = {"frequency-penalty", "X", REAL, -100, 100, "the same, for each use"},
     [OPTION_SEED] = {"seed", "S", SEED, 0, 0x1p64, "makes sampling repeatable"},
     [OPTION_STOP] = {"stop", "TEXT", TEXT, 0, 0, "end the reply before this text; may be repeated"},
+    [OPTION_SCHEMA] = {"schema", "FILE|JSON", TEXT, 0, 0, "answer in JSON that fits this schema"},
     [OPTION_SYSTEM] = {"system", "TEXT", TEXT, 0, 0, "the system message"},
     [OPTION_THINK] = {"think", "", FLAG, 0, 0, "reason before answering; the model's template sets the default"},
     [OPTION_NO_THINK] = {"no-think", "", FLAG, 0, 0, "answer at once"},
@@ -54,18 +59,38 @@ static const struct {
     [OPTION_DEPTH] = {"depth", "N", WHOLE, 0, MAX_CONTEXT, "tokens already in the context (0)"},
     [OPTION_PREFILL] = {"prefill", "N", WHOLE, 1, MAX_CONTEXT, "tokens of the prompt that is timed (512)"},
     [OPTION_ROUNDS] = {"rounds", "N", WHOLE, 1, 100, "each figure is the median of N rounds (3)"},
+    [OPTION_HOST] = {"host", "ADDRESS", TEXT, 0, 0, "to listen on (127.0.0.1)"},
+    [OPTION_PORT] = {"port", "N", WHOLE, 0, 65535, "to listen on (8000); 0 takes a free one"},
+    [OPTION_API_KEY] = {"api-key", "KEY", TEXT, 0, 0, "that clients must send (WEFT_API_KEY)"},
+    [OPTION_CORS] = {"cors", "ORIGINS", TEXT, 0, 0, "web pages that may use it, with commas between them, or *"},
+    [OPTION_LOG_PROMPTS] = {"log-prompts", "", FLAG, 0, 0, "log prompts and replies too"},
     [OPTION_JSON] = {"json", "", FLAG, 0, 0, "print the result as JSON"},
     /* clang-format on */
 };
+
+/* Bytes, as in 500M, 1.5GB or 2GiB. Leaves *end after what it read. */
+static double parse_size(const char *text, char **end) {
+    static const char units[] = "KMGT";
+    double value = parse_double(text, end);
+    const char *unit = **end ? strchr(units, toupper((unsigned char)**end)) : NULL;
+    bool binary = unit && (*end)[1] == 'i';
+    if (unit) *end += 1 + binary, value *= pow(binary ? 1024 : 1000, (double)(unit - units + 1));
+    *end += toupper((unsigned char)**end) == 'B';
+    return value;
+}
 
 static bool check_number(option_id id, const char *text, weft_error *err) {
     value_kind kind = options[id].kind;
     char *end;
     errno = 0;
-    double value = kind == REAL ? parse_double(text, &end) : (double)strtoull(text, &end, 10);
+    double value = kind == SIZE   ? parse_size(text, &end)
+                   : kind == REAL ? parse_double(text, &end)
+                                  : (double)strtoull(text, &end, 10);
     if (end > text && !*end && !errno && value >= options[id].low && value <= options[id].high &&
         (kind == REAL || !strchr(text, '-')))
         return true;
+    if (kind == SIZE)
+        return FAIL(err, WEFT_ERR_ARGUMENT, "--%s takes a size such as 500M or 10G, not '%s'", options[id].name, text);
     if (kind == SEED)
         return FAIL(err, WEFT_ERR_ARGUMENT, "--seed takes a whole number from 0 to 2^64 - 1, not '%s'", text);
     return FAIL(err, WEFT_ERR_ARGUMENT, "--%s takes a %snumber from %.10g to %.10g, not '%s'", options[id].name,
@@ -113,7 +138,8 @@ bool arguments_parse(arguments *out, const command *c, int argc, char **argv, bo
 }
 
 double option_number(const arguments *a, option_id id, double fallback) {
-    return a->text[id] ? parse_double(a->text[id], NULL) : fallback;
+    char *end;
+    return a->text[id] ? (options[id].kind == SIZE ? parse_size : parse_double)(a->text[id], &end) : fallback;
 }
 
 weft_load_options load_options(const arguments *a) {
@@ -126,7 +152,10 @@ weft_load_options load_options(const arguments *a) {
                                .progress = show_progress,
                                .tree = option_int(a, OPTION_TREE, 0),
                                .chain = a->text[OPTION_CHAIN],
-                               .kv = a->text[OPTION_KV]};
+                               .kv = a->text[OPTION_KV],
+                               .cache_dir = a->text[OPTION_CACHE_DIR],
+                               .cache_size = (uint64_t)option_number(a, OPTION_CACHE_SIZE, 0),
+                               .cache_memory = (uint64_t)option_number(a, OPTION_CACHE_MEMORY, 0)};
 }
 
 void command_help(const command *c) {

@@ -8,7 +8,6 @@ enum { MAX_OPTION_VALUES = 64, MAX_INPUT_BYTES = 64 << 20 };
 
 typedef enum {
     OPTION_QUANT,
-
     OPTION_THREADS,
     OPTION_DEVICE,
     OPTION_CTX,
@@ -16,6 +15,9 @@ typedef enum {
     OPTION_DRAFT,
     OPTION_TREE,
     OPTION_CHAIN,
+    OPTION_CACHE_DIR,
+    OPTION_CACHE_SIZE,
+    OPTION_CACHE_MEMORY,
     OPTION_SHOW_DRAFT,
     OPTION_MAX_TOKENS,
     OPTION_TEMPERATURE,
@@ -27,6 +29,7 @@ typedef enum {
     OPTION_FREQUENCY_PENALTY,
     OPTION_SEED,
     OPTION_STOP,
+    OPTION_SCHEMA,
     OPTION_SYSTEM,
     OPTION_THINK,
     OPTION_NO_THINK,
@@ -42,6 +45,11 @@ typedef enum {
     OPTION_DEPTH,
     OPTION_PREFILL,
     OPTION_ROUNDS,
+    OPTION_HOST,
+    OPTION_PORT,
+    OPTION_API_KEY,
+    OPTION_CORS,
+    OPTION_LOG_PROMPTS,
     OPTION_JSON,
     N_OPTIONS,
 } option_id;
@@ -49,6 +57,7 @@ typedef enum {
 #define OPTION_BIT(id) ((uint64_t)1 << (id))
 #define OPTION_RANGE(first, last) (2 * OPTION_BIT(last) - OPTION_BIT(first))
 #define LOAD_OPTIONS OPTION_RANGE(OPTION_QUANT, OPTION_CHAIN)
+#define CACHE_OPTIONS OPTION_RANGE(OPTION_CACHE_DIR, OPTION_CACHE_MEMORY)
 
 /* A parsed call. Numbers have been checked against their ranges. */
 typedef struct {
@@ -74,8 +83,8 @@ typedef struct {
     bool (*run)(const arguments *a, weft_error *err); /* WEFT_ERR_ARGUMENT means a wrong call */
 } command;
 
-extern const command run_command, pull_command, list_command, rm_command, info_command, quantize_command,
-    tokenize_command, eval_command, bench_command;
+extern const command run_command, serve_command, cache_command, pull_command, list_command, rm_command, info_command,
+    quantize_command, tokenize_command, eval_command, bench_command;
 
 /* Sets *help instead if the call asks for it. */
 bool arguments_parse(arguments *out, const command *c, int argc, char **argv, bool *help, weft_error *err);

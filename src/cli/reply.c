@@ -18,7 +18,7 @@ typedef struct {
     bool colour_passes;
 } outcome;
 
-static weft_generate_options generate_options(const weft_model *model, const arguments *a) {
+weft_generate_options generate_options(const weft_model *model, const arguments *a) {
     weft_generate_options o = {.size = sizeof o};
     weft_generate_defaults(model, &o);
     if (a->text[OPTION_SEED]) o.seed = strtoull(a->text[OPTION_SEED], NULL, 10);
@@ -32,8 +32,22 @@ static weft_generate_options generate_options(const weft_model *model, const arg
     o.frequency_penalty = (float)option_number(a, OPTION_FREQUENCY_PENALTY, o.frequency_penalty);
     o.stop = a->stops;
     o.n_stop = a->n_stops;
-    o.separate_reasoning = !a->text[OPTION_RAW];
+    o.schema = a->text[OPTION_SCHEMA];
     return o;
+}
+
+bool check_thinking(const arguments *a, weft_error *err) {
+    return !(a->text[OPTION_THINK] && a->text[OPTION_NO_THINK]) ||
+           FAIL(err, WEFT_ERR_ARGUMENT, "choose --think or --no-think");
+}
+
+weft_model_info announce_model(const weft_model *model, const arguments *a) {
+    weft_model_info info = {.size = sizeof info};
+    weft_model_describe(model, &info);
+    remark("%s | %s, %s | %s, %d thread%s | context %d | draft %s", a->operands[0], info.quant,
+           human_bytes(info.weight_bytes).text, info.device, info.threads, info.threads == 1 ? "" : "s", info.context,
+           info.draft);
+    return info;
 }
 
 static bool ends_line(const bytes *text) { return text->length && text->data[text->length - 1] == '\n'; }
@@ -116,6 +130,7 @@ static bool report(const outcome *out, bool as_json, weft_error *err) {
 bool reply_to(weft_model *model, const int32_t *prompt, size_t count, const arguments *a, double since, bytes *text,
               weft_error *err) {
     weft_generate_options options = generate_options(model, a);
+    options.separate_reasoning = !a->text[OPTION_RAW];
     outcome out = {.last.size = sizeof out.last, .text = text, .prompt_tokens = count, .seed = options.seed};
     bool as_json = a->text[OPTION_JSON];
     out.colour_passes = a->text[OPTION_SHOW_DRAFT];

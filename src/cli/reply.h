@@ -3,6 +3,12 @@
 
 #include "cli/cli.h"
 
+/* The model's recommended options, and over them the call's. */
+weft_generate_options generate_options(const weft_model *model, const arguments *a);
+bool check_thinking(const arguments *a, weft_error *err);
+/* Prints one line about the model. */
+weft_model_info announce_model(const weft_model *model, const arguments *a);
+
 /* Appends the reply's text to `text`. Ctrl-C ends it early, which is no failure. Time to the first token counts from
  * `since`. */
 bool reply_to(weft_model *model, const int32_t *prompt, size_t count, const arguments *a, double since, bytes *text,

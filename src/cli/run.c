@@ -41,13 +41,8 @@ static bool complete_raw(weft_model *model, const arguments *a, const bytes *pro
 
 /* `prompt` is NULL for an interactive chat. */
 static bool answer(weft_model *model, const arguments *a, const bytes *prompt, double since, weft_error *err) {
-    weft_model_info info = {.size = sizeof info};
-    weft_model_describe(model, &info);
-    if (!info.has_chat_template && !a->text[OPTION_RAW])
+    if (!announce_model(model, a).has_chat_template && !a->text[OPTION_RAW])
         return FAIL(err, WEFT_ERR_UNSUPPORTED, "%s has no chat template; use --raw to continue a text", a->operands[0]);
-    remark("%s | %s, %s | %s, %d thread%s | context %d | draft %s", a->operands[0], info.quant,
-           human_bytes(info.weight_bytes).text, info.device, info.threads, info.threads == 1 ? "" : "s", info.context,
-           info.draft);
     if (a->n_operands == 2) mention_unread_input();
     const char *system = a->text[OPTION_SYSTEM];
     bytes reply = {0};
@@ -64,23 +59,32 @@ static bool answer(weft_model *model, const arguments *a, const bytes *prompt, d
     return ok && (!interrupted() || FAIL(err, WEFT_ERR_CANCELLED, "stopped"));
 }
 
+/* Puts the text of the schema's file in place of its name. */
+static bool read_schema(arguments *a, bytes *text, weft_error *err) {
+    const char *given = a->text[OPTION_SCHEMA];
+    if (!given || given[strspn(given, " \t\r\n")] == '{') return true;
+    bool ok = file_read_text(given, MAX_INPUT_BYTES, text, err);
+    a->text[OPTION_SCHEMA] = bytes_text(text);
+    return ok;
+}
+
 static bool run(const arguments *a, weft_error *err) {
     if (a->n_operands == 0) return suggest_models(), true;
     bool interactive = a->n_operands == 1 && isatty(STDIN_FILENO);
-    if (a->text[OPTION_THINK] && a->text[OPTION_NO_THINK])
-        return FAIL(err, WEFT_ERR_ARGUMENT, "choose --think or --no-think");
+    if (!check_thinking(a, err)) return false;
     if (a->text[OPTION_RAW] && (a->text[OPTION_SYSTEM] || a->text[OPTION_THINK] || a->text[OPTION_NO_THINK]))
         return FAIL(err, WEFT_ERR_ARGUMENT,
                     "--system, --think and --no-think need the chat template, which --raw leaves out");
     if (a->text[OPTION_RAW] && interactive) return FAIL(err, WEFT_ERR_ARGUMENT, "--raw needs a prompt");
-    bytes prompt = {0};
-    bool ok = interactive || read_prompt(a, &prompt, err);
+    bytes prompt = {0}, schema = {0};
+    arguments call = *a;
+    bool ok = read_schema(&call, &schema, err) && (interactive || read_prompt(a, &prompt, err));
     double since = clock_seconds();
     weft_load_options options = load_options(a);
     weft_model *model = ok ? weft_model_load(a->operands[0], &options, err) : NULL;
-    ok = model && answer(model, a, interactive ? NULL : &prompt, since, err);
+    ok = model && answer(model, &call, interactive ? NULL : &prompt, since, err);
     weft_model_free(model);
-    bytes_free(&prompt);
+    bytes_free(&prompt), bytes_free(&schema);
     return ok;
 }
 

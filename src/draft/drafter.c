@@ -77,7 +77,7 @@ static bool lose(drafter *d, draft_state *s) {
 }
 
 buffer *waiting_rows(const drafter *d, const draft_state *s) {
-    return buffer_at(d->waiting.memory, (uint64_t)s->slot * d->waiting.page_bytes);
+    return page_memory(&d->waiting, s->slot);
 }
 
 /* A small model's guesses that came true are its state already. One that read taps must see the target's own. */
@@ -115,6 +115,13 @@ void drafter_settle(drafter *d, draft_state *s, const int32_t *tokens, int lengt
     if (s->lost) return;
     if (d->taps.count) follow_to(d, s, tokens, s->sequence.length + s->n_waiting);
     else settle_guesses(d, s, tokens, length);
+}
+
+void drafter_give_way(drafter *d, draft_state *s, const int32_t *tokens, int length) {
+    if (s->slot == NO_SLOT || d->waiting.n_free) return;
+    drafter_settle(d, s, tokens, length);
+    if (!s->lost) page_release(&d->waiting, s->slot);
+    s->slot = NO_SLOT;
 }
 
 void drafter_accept(drafter *d, draft_state *s, const int32_t *tokens, int length, const int32_t *rows, int n_rows) {

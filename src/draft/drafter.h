@@ -80,6 +80,9 @@ void drafter_catch_up(drafter *d, draft_state *s, const int32_t *tokens, int len
 /* Leaves all that it knows in the sequence, which can then be forked. */
 void drafter_settle(drafter *d, draft_state *s, const int32_t *tokens, int length);
 
+/* In a crowd, settles and frees the last slot for the next sequence, which would else lose its drafter for good. */
+void drafter_give_way(drafter *d, draft_state *s, const int32_t *tokens, int length);
+
 /* Begins a round whose root is tokens[length]. False if the drafter has nothing to say. */
 bool drafter_begin(drafter *d, draft_state *s, const int32_t *tokens, int length, int depth_limit, answer *out);
 /* The questions get the numbers from d->n_questions on. */

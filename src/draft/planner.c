@@ -77,6 +77,14 @@ static void explore(plan *r, int node) {
     weigh(r, node, length);
 }
 
+static void offer_forced(guessing *g) {
+    for (int i = 0, node = ROOT; i < g->n_forced; i++) {
+        offer *child = offers_add(g->offers, node, g->forced[i], SOURCE_FORCED);
+        child->evidence[FORCED_OFFERED] = 1;
+        node = (int)(child - g->offers->nodes);
+    }
+}
+
 static void take_answer(plan *r, int node, int question, candidate *best) {
     guessing *g = r->g;
     offer *nodes = g->offers->nodes;
@@ -266,23 +274,28 @@ static void write_tree(guessing *g) {
 }
 
 void planner_grow(planner *p, guessing *g, const int32_t *tokens, int count, tree_limits limits) {
-    g->tokens[0] = tokens[count - 1];
-    g->n_nodes = 1;
+    int last_nodes = MAX(1, g->n_nodes);
+ g->tokens[0] = tokens[count - 1];
+ g->n_nodes = 1;
     if (!prepare(p, g, tokens, count)) {
         free(g->offers);
         g->offers = NULL;
         return;
     }
     offers_reset(g->offers, g->tokens[0]);
+if (p->options.lookup) offer_forced(g);
     limits.most_nodes = MIN(limits.most_nodes, p->options.tree_size ? p->options.tree_size : MOST_NODES);
     plan r = {.planner = p, .g = g, .length = count, .limits = limits};
     for (int n = 1; n <= limits.most_nodes; n++) r.cost[n] = costs_of(&p->costs, limits.other_rows + n, count);
-    r.price = fmax(p->rate.top / p->rate.bottom, (limits.other_rows + 1) / r.cost[1]);
+    /* In a crowd all trees meet one price, that of the whole pass, and so divide it by what each can gain. */
+    double crowd_rate = limits.other_rows ? (limits.other_tokens + fmax(1, g->expected)) / costs_of(&p->costs, limits.other_rows + last_nodes, count) : 1;
+    r.price = fmax(p->rate.top / p->rate.bottom, crowd_rate);
     choose_tree(&r);
     double drafting = p->options.drafter && limits.most_nodes > 1 && limits.most_depth > 0 ? consult_drafter(&r) : 0;
     write_tree(g);
+ g->expected = r.expected;
 
-    int depth = 0;
+ int depth = 0;
     for (int node = 0; node < g->n_nodes; node++) depth = MAX(depth, g->offers->nodes[g->offer_of[node]].depth);
     p->depth += (depth - p->depth) / 8;
     for (step_kind kind = FIRST_STEP; kind <= LATER_STEP; kind++) ratio_add(&p->yield[kind], 0.95, 0, 0);
@@ -317,7 +330,7 @@ void planner_time(planner *p, int n_rows, int mean_depth, double seconds) {
 
 const char *planner_source_name(const planner *p, source s) {
     if (s == SOURCE_DRAFTER) return p->options.drafter ? p->options.drafter->kind->name : NULL;
-    return !p->options.lookup ? NULL : s == SOURCE_LOOKUP ? "lookup" : "recycled";
+    return !p->options.lookup ? NULL : s == SOURCE_LOOKUP ? "lookup" : s == SOURCE_FORCED ? "forced" : "recycled";
 }
 
 planner *planner_new(model *target, sampler *s, const planner_options *options, weft_error *err) {

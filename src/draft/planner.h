@@ -14,6 +14,8 @@ typedef struct {
 
 typedef struct planner planner;
 
+enum { MAX_FORCED = 32 };
+
 planner *planner_new(model *target, sampler *s, const planner_options *options, weft_error *err);
 void planner_free(planner *p);
 
@@ -27,7 +29,13 @@ typedef struct {
     int n_nodes;
     int32_t tokens[1 + MAX_GUESSES], parents[MAX_GUESSES];
 
-    size_t guessed[N_SOURCES], accepted[N_SOURCES];
+    double expected; /* tokens from it */
+
+/* What a constraint says will follow the next root. */
+int32_t forced[MAX_FORCED];
+int n_forced;
+
+size_t guessed[N_SOURCES], accepted[N_SOURCES];
 
     token_list text; /* a copy, after which the path under study is written */
     lookup lookup;
@@ -39,7 +47,8 @@ void guessing_free(guessing *g);
 
 typedef struct {
     int most_nodes, most_depth;
-    int other_rows; /* that the pass has anyway */
+    int other_rows; /* that the pass has, or is likely to get, for other requests */
+ double other_tokens; /* that those are expected to give */
 } tree_limits;
 
 /* Makes the tree whose root is the last of tokens[0..count). At worst it is the root alone. */

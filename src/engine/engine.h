@@ -1,35 +1,58 @@
-/* The scheduler: turns requests for tokens into passes that they share.
- * It has no thread of its own. Whoever polls while no pass is running computes the next one for everybody. */
+/* The engine: turns requests for tokens into passes that they share.
+ * Unless it is serving, whoever polls while no pass is running computes the next one for everybody. */
 #pragma once
 
 #include "draft/planner.h"
+#include "engine/records.h"
 
 typedef struct engine engine;
 typedef struct job job;
 
-/* A rule over the reply that the engine applies without knowing about text. Implementations begin with this struct. */
-typedef struct constraint {
-    /* Takes the reply's next token; returns true if the reply ends with it. */
-    bool (*advance)(struct constraint *self, int32_t token);
-} constraint;
+/* A rule over the reply that the engine applies without knowing about text. Implementations begin with this struct.
+ * It only ever sees accepted tokens, so it needs no copies and no rollback. */
+typedef struct constraint constraint;
+struct constraint {
+    /* Takes the reply's next token, and says whether the reply ends with it. */
+    weft_finish (*advance)(constraint *self, int32_t token);
+    bool (*allows)(constraint *self, int32_t token);
+    /* The same for all tokens: sets a bit for each, in an array of zeros. */
+    void (*mask)(constraint *self, uint64_t *allowed);
+    /* The likely tokens of text that must come next. Returns how many. */
+    int (*forced)(constraint *self, int32_t *tokens, int most);
+};
+
+enum { MAX_MARKS = 3 };
 
 typedef struct {
     sampling sampling;
-    int max_tokens;         /* 0: no limit */
-    size_t snapshot_at;     /* so much of the prompt is likely to begin the next one; 0 if unknown */
+    int max_tokens; /* 0: no limit */
+    /* Lengths of the prompt that a later one is likely to repeat, the likeliest first; 0 where unused. */
+    int marks[MAX_MARKS];
     constraint *constraint; /* borrowed until the job is freed; may be NULL */
+    weft_task task;
+    int n_logprobs; /* for each token: its own, then those of the likeliest */
+    weft_logits_fn *adjust;
+    void *adjust_user;
 } job_options;
 
-/* Only ids below `n_tokens` are ever chosen. The model and `end_tokens` are borrowed. `guesses` may be NULL. */
-engine *engine_new(model *m, int n_tokens, const token_list *end_tokens, const planner_options *guesses,
-                   weft_error *err);
+/* The pointers are borrowed. */
+typedef struct {
+    int n_tokens; /* only ids below it are ever chosen */
+    const token_list *end_tokens;
+    const planner_options *guesses; /* may be NULL */
+    record_store *disk;             /* may be NULL */
+    bool serving;                   /* as in weft_load_options */
+} engine_options;
+
+engine *engine_new(model *m, const engine_options *options, weft_error *err);
 /* Free its jobs first. */
 void engine_free(engine *e);
 
 job *engine_submit(engine *e, const int32_t *prompt, size_t count, const job_options *options, weft_error *err);
 
-/* Waits for one pass unless there is news already. Appends the new tokens, and fills the finish and the totals. */
-bool job_poll(job *j, token_list *tokens, weft_update *update, weft_error *err);
+/* Waits for one pass unless there is news already. Appends the new tokens and their weft_logprob, and fills the finish
+ * and the totals. */
+bool job_poll(job *j, token_list *tokens, bytes *logprobs, weft_update *update, weft_error *err);
 
 /* Safe in a signal handler. */
 void job_cancel(job *j);

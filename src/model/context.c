@@ -4,7 +4,9 @@
 
 #include <string.h>
 
-enum { FEWEST_STATES = 3 /* a conversation, its snapshot and a copy under way */, MOST_STATES = 34 };
+enum { FEWEST_STATES = 3 /* a conversation, its snapshot and a copy under way */, MOST_STATES = 64 };
+enum { MOST_SPARE_CONTEXTS = 3 };
+static const uint64_t MOST_SPARE_BYTES = 4e9; /* unless more is asked for */
 enum { PROVISIONAL_CONTEXT = 512 };          /* whatever was asked for, since a drafter may be calibrated in it */
 static const uint64_t WORKING_BYTES = 100e6; /* for a pass's activations, the tokenizer and the program */
 
@@ -12,7 +14,7 @@ typedef struct {
     model *const *models;
     int count;
     uint64_t available, fixed; /* the second is what they need of it with no context and no state */
-    int context, n_states;
+    int context, n_states, spare_pages;
 } division;
 
 /* Beyond the context's own: room for guesses at its end, and for one page that is copied. */
@@ -26,6 +28,27 @@ static uint64_t needed(const division *d, int context, int n_states) {
     return sum;
 }
 
+static int longest_context(const division *d, uint64_t bytes) {
+    int fits = 0;
+    for (int step = MAX_CONTEXT; step; step /= 2)
+        if (fits + step <= d->context && needed(d, fits + step, d->n_states) <= bytes) fits += step;
+    return fits;
+}
+
+/* Snapshots get up to half of the spare memory, and pages the rest. */
+static void set_aside_spare(division *d, const model_options *options) {
+    uint64_t room = d->available - needed(d, options->context ? d->context : 1, d->n_states), page = 0, state = 0;
+    uint64_t spare = options->spare_bytes ? MIN(options->spare_bytes, options->context ? room : room / 2)
+                                          : MIN(MOST_SPARE_BYTES, room / 4);
+    d->context = longest_context(d, d->available - spare);
+    for (int i = 0; i < d->count; i++)
+        page += d->models[i]->pools.pages.page_bytes, state += d->models[i]->pools.states.page_bytes;
+    uint64_t states = state ? MIN(spare / 2 / state, (uint64_t)(MOST_STATES - d->n_states)) : 0;
+    uint64_t most_pages = options->spare_bytes ? MAX_CONTEXT / PAGE_TOKENS : MOST_SPARE_CONTEXTS * pages_for(d->context);
+    d->n_states += (int)states;
+    d->spare_pages = page ? (int)MIN((spare - states * state) / page, most_pages) : 0;
+}
+
 static bool divide(division *d, const model_options *options, weft_error *err) {
     const model *m = d->models[0];
     d->n_states = options->sequences ? options->sequences : FEWEST_STATES;
@@ -34,10 +57,8 @@ static bool divide(division *d, const model_options *options, weft_error *err) {
     if (options->context < 0 || options->context > m->shape.max_context)
         return FAIL(err, WEFT_ERR_CONTEXT, "a context of %d tokens is outside this model's range of 1 to %d",
                     options->context, m->shape.max_context);
-    int fits = 0;
-    for (int step = MAX_CONTEXT; step; step /= 2)
-        if (fits + step <= d->context && needed(d, fits + step, d->n_states) <= d->available) fits += step;
-    if (!fits)
+    int fits = longest_context(d, d->available);
+if (!fits)
         return FAIL(err, WEFT_ERR_MEMORY, "it needs %s of memory and %s is available; close other programs, or use %s",
                     human_bytes(needed(d, 1, d->n_states)).text, human_bytes(d->available).text,
                     d->count > 1                  ? "--draft lookup"
@@ -48,10 +69,8 @@ static bool divide(division *d, const model_options *options, weft_error *err) {
                     "the %s of available memory holds a context of %d tokens, not %d; ask for less",
                     human_bytes(d->available).text, fits, options->context);
     d->context = options->provisional ? MIN(m->shape.max_context, PROVISIONAL_CONTEXT) : fits;
-    while (!options->sequences && !options->provisional && d->n_states < MOST_STATES &&
-           needed(d, fits, d->n_states + 1) <= d->available)
-        d->n_states++;
-    return true;
+    if (!options->sequences && !options->provisional) set_aside_spare(d, options);
+return true;
 }
 
 bool load_check_memory(loader *l, const model_options *options) {
@@ -66,15 +85,15 @@ static void close_pool(backend *device, page_pool *pool) {
     pool->page_bytes = page_bytes;
 }
 
-static bool open_pools(model *m, int context, int n_states, weft_error *err) {
+static bool open_pools(model *m, const division *d, weft_error *err) {
     backend *device = m->backend;
     sequence_pools *p = &m->pools;
-    m->context = MIN(context, m->shape.max_context);
+    m->context = MIN(d->context, m->shape.max_context);
     m->scratch.batch.pages =
         device->allocate(device, sizeof(int32_t) * MAX_PASS_ROWS * (uint64_t)pages_for(m->context));
     return (m->scratch.batch.pages || FAIL_MEMORY(err)) &&
-           page_pool_init(&p->pages, device, p->pages.page_bytes, pages_for(m->context), err) &&
-           (!p->states.page_bytes || page_pool_init(&p->states, device, p->states.page_bytes, n_states, err));
+           page_pool_init(&p->pages, device, p->pages.page_bytes, pages_for(m->context) + d->spare_pages, err) &&
+           (!p->states.page_bytes || page_pool_init(&p->states, device, p->states.page_bytes, d->n_states, err));
 }
 
 bool model_open_context(model *const *models, int count, const model_options *options, weft_error *err) {
@@ -91,6 +110,6 @@ bool model_open_context(model *const *models, int count, const model_options *op
         d.fixed = d.available - MIN(d.available, left);
     }
     bool ok = divide(&d, options, err);
-    for (int i = 0; ok && i < count; i++) ok = open_pools(models[i], d.context, d.n_states, err);
+    for (int i = 0; ok && i < count; i++) ok = open_pools(models[i], &d, err);
     return ok;
 }

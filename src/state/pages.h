@@ -15,6 +15,10 @@ typedef struct {
 bool page_pool_init(page_pool *pool, backend *b, uint64_t page_bytes, int n_pages, weft_error *err);
 void page_pool_free(page_pool *pool);
 
+static inline buffer *page_memory(const page_pool *pool, int32_t page) {
+    return buffer_at(pool->memory, (uint64_t)page * pool->page_bytes);
+}
+
 /* The pool must have a free page. Its contents are stale. */
 int32_t page_take(page_pool *pool);
 static inline void page_share(page_pool *pool, int32_t page) { pool->references[page]++; }

@@ -1,5 +1,6 @@
 #include "store/converted.h"
 
+#include "base/system.h"
 #include "base/lock.h"
 #include "format/speculator.h"
 #include "store/calibration.h"
@@ -16,16 +17,13 @@
 
 #define ORIGIN_FILE "weft_origin.json"
 
-static const char *setting(const char *name) {
-    const char *value = getenv(name);
-    return value && *value ? value : NULL;
+path home_folder(void) {
+    if (system_setting("WEFT_HOME")) return path_format("%s", system_setting("WEFT_HOME"));
+    if (system_setting("XDG_CACHE_HOME")) return path_format("%s/weft", system_setting("XDG_CACHE_HOME"));
+    return path_format("%s/.cache/weft", system_setting("HOME") ? system_setting("HOME") : ".");
 }
 
-static path models_folder(void) {
-    if (setting("WEFT_HOME")) return path_format("%s/models", setting("WEFT_HOME"));
-    if (setting("XDG_CACHE_HOME")) return path_format("%s/weft/models", setting("XDG_CACHE_HOME"));
-    return path_format("%s/.cache/weft/models", setting("HOME") ? setting("HOME") : ".");
-}
+static path models_folder(void) { return path_format("%s/models", home_folder().text); }
 
 static path model_folder(const origin *from) {
     const char *name = from->name.text;

@@ -4,6 +4,9 @@
 #include "base/file.h"
 #include "store/convert.h"
 
+/* WEFT_HOME, or its default. */
+path home_folder(void);
+
 /* What a conversion was made from. */
 typedef struct {
     path name;       /* "owner/name", or an absolute path */

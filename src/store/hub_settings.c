@@ -1,5 +1,7 @@
 #include "store/hub_settings.h"
 
+#include "base/system.h"
+
 #include <ctype.h>
 #include <pwd.h>
 #include <stdlib.h>
@@ -10,8 +12,7 @@
 enum { MAX_TOKEN_BYTES = 16 << 10, DEFAULT_TIMEOUT_SECONDS = 30, MAX_TIMEOUT_SECONDS = 3600 };
 
 static const char *setting(const char *name, const char *fallback) {
-    const char *value = getenv(name);
-    return value && *value ? value : fallback;
+    return system_setting(name) ? system_setting(name) : fallback;
 }
 
 /* A "~" stays unexpanded in a quoted value, a service file or a Dockerfile. */

@@ -133,8 +133,8 @@ static bool fall_back_to_cpu(opened_model *o, const convert_options *how, const 
 
 bool store_open(opened_model *out, const char *name, const weft_load_options *options, bool allow_random,
                 weft_error *err) {
-    *out = (opened_model){0};
-    convert_options how;
+    *out = (opened_model){.spare_bytes = options->cache_memory};
+ convert_options how;
     path files;
     weft_error why;
     bool automatic = !options->device || !strcmp(options->device, "auto");

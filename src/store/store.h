@@ -32,6 +32,7 @@ typedef struct {
     checkpoint *files;
     backend *backend;
     model *model;
+    uint64_t spare_bytes; /* as model_options has it */
 
     path draft; /* as weft_model_info has it */
     checkpoint *draft_files[2];

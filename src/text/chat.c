@@ -20,6 +20,8 @@ static const struct {
 struct chat_format {
     arena memory;
     chat_template usual, for_tools;
+ bool has_tools;
+ call_syntax call_syntax;
     json defaults; /* what transformers defines for every template */
     json_member members[COUNT_OF(named_tokens) + 3];
 };
@@ -32,8 +34,7 @@ static bool read_optional(arena *memory, const char *folder, const char *name, c
 }
 
 static void define(chat_format *format, const char *name, json value) {
-    json key = {.type = JSON_STRING, .length = (uint32_t)strlen(name), .text = name};
-    format->members[format->defaults.length++] = (json_member){key, value};
+    format->members[format->defaults.length++] = (json_member){JSON_TEXT(name), value};
 }
 
 /* A token is a string, or an object with the string as its content. */
@@ -66,6 +67,9 @@ static bool define_tokens(chat_format *format, const json *config, const json *t
 
 static void parse(chat_format *format, chat_template *t, const char *source, size_t length, const char *file) {
     t->present = true;
+    format->has_tools |= memmem(source, length, "tools", 5) != NULL;
+    if (memmem(source, length, "<function=", 10)) format->call_syntax = CALLS_TAGGED;
+    if (memmem(source, length, "DSML", 4)) format->call_syntax = CALLS_DSML;
     t->tree = jinja_parse(&format->memory, source, length, &t->fault);
     if (!t->tree) error_prefix(&t->fault, "the chat template in %s", file);
 }
@@ -153,6 +157,10 @@ void chat_format_free(chat_format *format) {
 }
 
 bool chat_format_has_template(const chat_format *format) { return format->usual.present; }
+
+bool chat_format_has_tools(const chat_format *format) { return format->has_tools; }
+
+call_syntax chat_format_call_syntax(const chat_format *format) { return format->call_syntax; }
 
 const char *chat_format_end_token(const chat_format *format) {
     return json_string(json_get(&format->defaults, "eos_token"), NULL);

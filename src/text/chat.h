@@ -3,6 +3,7 @@
 
 #include "base/json.h"
 #include "text/tokenizer.h"
+#include "text/tool_syntax.h"
 
 typedef struct chat_format chat_format;
 
@@ -14,6 +15,10 @@ void chat_format_free(chat_format *format);
 
 /* Whether the model comes with a template, usable or not. */
 bool chat_format_has_template(const chat_format *format);
+
+/* Whether the template shows tools to the model, and how it has it write calls. */
+bool chat_format_has_tools(const chat_format *format);
+call_syntax chat_format_call_syntax(const chat_format *format);
 
 /* The text of eos_token, or NULL. It belongs to `format`. */
 const char *chat_format_end_token(const chat_format *format);

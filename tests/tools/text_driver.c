@@ -4,11 +4,13 @@
  *     {"find": TEXT}                       a token's id, and whether it is special
  *     {"chat": VARIABLES}                  the ids of a prompt
  *     {"template": SOURCE, "with": OBJECT} the rendered text, and the part of it that is users' text
+ *     {"calls": TEXT, "tools": [...], "complete": BOOL}    its text and calls, which must not depend on where it is cut
  * A failure gives {"error": MESSAGE, "code": N}. Every line has "seconds". */
 #include "base/file.h"
 #include "base/system.h"
 #include "text/chat.h"
 #include "text/jinja.h"
+#include "text/tool_calls.h"
 
 #include <stdio.h>
 #include <string.h>
@@ -67,10 +69,42 @@ static bool render(const json *source, const json *variables, bytes *out, weft_e
     return ok;
 }
 
+/* Feeds the first `cut` bytes, and then the rest in steps. Gives the text, a NUL, and the calls. */
+static bytes read_calls(const json *request, size_t cut, size_t step) {
+    const json *text = json_get(request, "calls");
+    call_reader reader = {json_get(request, "tools")};
+    bytes result = {0};
+    call_reader_push(&reader, text->text, cut, &result);
+    for (size_t at = cut; at < text->length; at += step)
+        call_reader_push(&reader, text->text + at, MIN(step, text->length - at), &result);
+    call_reader_finish(&reader, json_is(json_get(request, "complete"), JSON_TRUE), &result);
+    bytes_append(&result, "", 1);
+    bytes_append(&result, bytes_text(&reader.calls.text), reader.calls.text.length);
+    call_reader_free(&reader);
+    return result;
+}
+
+static bool parse_calls(const json *request, bytes *out, weft_error *err) {
+    enum { MOST_CUTS = 2000 };
+    size_t length = json_get(request, "calls")->length;
+    bytes whole = read_calls(request, length, 1);
+    bool ok = true;
+    for (size_t cut = 0; ok && cut < (length < MOST_CUTS ? length : 1); cut++) {
+        bytes other = read_calls(request, cut, cut ? length : 1);
+        if (other.length != whole.length || memcmp(other.data, whole.data, whole.length) != 0)
+            ok = FAIL(err, WEFT_ERR_FORMAT, "a cut at byte %zu changes the result", cut);
+        bytes_free(&other);
+    }
+    json_printf(out, "'parts': %b, ", &whole);
+    bytes_free(&whole);
+    return ok;
+}
+
 static bool answer(const json *request, bytes *out, weft_error *err) {
     const json *model = json_get(request, "model"), *text = json_get(request, "text");
     const json *find = json_get(request, "find"), *source = json_get(request, "template");
     if (model) return load(model->text, out, err);
+    if (json_get(request, "calls")) return parse_calls(request, out, err);
     if (source) return render(source, json_get(request, "with"), out, err);
     if (!format) return FAIL(err, WEFT_ERR_ARGUMENT, "no model is loaded");
     if (find) {

@@ -17,8 +17,10 @@ typedef struct {
     weft_update last;
 } client;
 
+static engine *plain_engine(model *m) { return engine_new(m, &(engine_options){VOCABULARY, &no_end_tokens}, NULL); }
+
 static client make_client(engine *e, uint64_t seed, size_t count, int max_tokens) {
-    client c = {.engine = e, .count = count, .options = {{.seed = seed, .temperature = 0.7f}, max_tokens, 0, NULL}};
+    client c = {.engine = e, .count = count, .options = {{.seed = seed, .temperature = 0.7f}, max_tokens}};
     for (size_t i = 0; i < count; i++) c.prompt[i] = i < 70 ? (int32_t)i : below(&seed, VOCABULARY);
     return c;
 }
@@ -28,7 +30,7 @@ static void *generate(void *argument) {
     token_list_free(&c->reply);
     job *j = engine_submit(c->engine, c->prompt, c->count, &c->options, NULL);
     c->last.finish = WEFT_RUNNING;
-    while (j && c->last.finish == WEFT_RUNNING && job_poll(j, &c->reply, &c->last, NULL)) continue;
+    while (j && c->last.finish == WEFT_RUNNING && job_poll(j, &c->reply, NULL, &c->last, NULL)) continue;
     job_free(j);
     return NULL;
 }
@@ -39,7 +41,7 @@ static void assert_same_reply(const token_list *a, const token_list *b) {
 }
 
 static token_list reply_alone(model *m, client c) {
-    c.engine = engine_new(m, VOCABULARY, &no_end_tokens, NULL, NULL);
+    c.engine = plain_engine(m);
     c.reply = (token_list){0};
     generate(&c);
     engine_free(c.engine);
@@ -52,7 +54,7 @@ static void a_crowd_changes_no_reply(void **state) {
     for (size_t config = 0; config < COUNT_OF(configs); config++) {
         random_model r;
         model *m = random_model_open(&r, configs[config], "q4", backend_open(TESTED_DEVICE, 3, NULL), CONTEXT, 3);
-        engine *e = engine_new(m, VOCABULARY, &no_end_tokens, NULL, NULL);
+        engine *e = plain_engine(m);
         client clients[CLIENTS];
         pthread_t threads[CLIENTS];
         for (int i = 0; i < CLIENTS; i++) clients[i] = make_client(e, (uint64_t)i, 1 + 50 * (size_t)i, 390 - 55 * i);
@@ -76,21 +78,21 @@ static void the_next_turn_pays_only_for_what_is_new(void **state) {
     for (size_t config = 0; config < COUNT_OF(configs); config++) {
         random_model r;
         model *m = random_model_open(&r, configs[config], "q4", backend_open(TESTED_DEVICE, 2, NULL), CONTEXT, 3);
-        client c = make_client(engine_new(m, VOCABULARY, &no_end_tokens, NULL, NULL), 7, 200, 20);
+        client c = make_client(plain_engine(m), 7, 200, 20);
         c.count = 100;
         generate(&c);
         assert_int_equal(c.last.prompt_cached, 0);
         assert_int_equal(c.last.decode_passes, 19);
         memcpy(c.prompt + 100, c.reply.ids, 20 * sizeof *c.prompt);
-        c.count = 200, c.options.snapshot_at = 195;
+        c.count = 200, c.options.marks[0] = 195;
         generate(&c);
         assert_int_equal(c.last.prompt_cached, 119);
         /* As when a template drops the last reply's reasoning, turn after turn. */
         for (size_t turn = 0; turn < 3; turn++) {
-            size_t lasting = c.options.snapshot_at;
+            size_t lasting = (size_t)c.options.marks[0];
             c.prompt[c.count - 3] = (c.prompt[c.count - 3] + 1) % VOCABULARY;
             c.count += 30;
-            c.options.snapshot_at = c.count - 5;
+            c.options.marks[0] = (int)c.count - 5;
             generate(&c);
             assert_int_equal(c.last.prompt_cached, m->pools.states.n_pages ? lasting : c.count - 33);
         }
@@ -107,7 +109,7 @@ static void a_reply_ends_exactly(void **state) {
     random_model r;
     model *m = random_model_open(&r, configs[0], "q4", backend_open(TESTED_DEVICE, 1, NULL), CONTEXT, 3);
     token_list ends = {0};
-    client c = make_client(engine_new(m, 100, &ends, NULL, NULL), 3, CONTEXT - 30, 0);
+    client c = make_client(engine_new(m, &(engine_options){100, &ends}, NULL), 3, CONTEXT - 30, 0);
     generate(&c);
     assert_int_equal(c.last.finish, WEFT_FINISH_CONTEXT);
     assert_int_equal(c.reply.count, 30);

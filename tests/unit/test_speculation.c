@@ -23,7 +23,7 @@ static void rig_open(rig *r, const char *config, int kind, int tree_size) {
     weft_error err;
     model_options options = {.random_quant = "q8", .context = CONTEXT, .sequences = 8};
     if (kind != LOOKUP && !(r->guesses.drafter = drafter_load(m, &files, &options, &err))) fail_msg("%s", err.message);
-    r->engine = engine_new(m, VOCABULARY, &r->ends, &r->guesses, NULL);
+    r->engine = engine_new(m, &(engine_options){VOCABULARY, &r->ends, &r->guesses}, NULL);
 }
 
 static void rig_close(rig *r) {
@@ -49,13 +49,16 @@ typedef struct {
     weft_update last;
 } request;
 
-static bool count_to_stop(constraint *self, int32_t token) {
+static weft_finish count_to_stop(constraint *self, int32_t token) {
     (void)token;
-    return ++((request *)self)->seen == ((request *)self)->stop_after;
+    return ++((request *)self)->seen == ((request *)self)->stop_after ? WEFT_FINISH_STOP : WEFT_RUNNING;
 }
 
+static bool allow_all(constraint *self, int32_t token) { return (void)self, (void)token, true; }
+static int force_nothing(constraint *self, int32_t *tokens, int most) { return (void)self, (void)tokens, (void)most, 0; }
+
 static request make_request(uint64_t seed, size_t count, int max_tokens, float temperature) {
-    request q = {.rule = {count_to_stop}, .count = count, .options = {{seed, temperature}, max_tokens}};
+    request q = {.rule = {count_to_stop, allow_all, NULL, force_nothing}, .count = count, .options = {{seed, temperature}, max_tokens}};
     for (size_t i = 0; i < count; i++) q.prompt[i] = below(&seed, 12);
     return q;
 }
@@ -68,7 +71,7 @@ static void serve(engine *e, request *requests, int count) {
         q->job = engine_submit(e, q->prompt, q->count, &q->options, NULL);
     }
     for (request *q = requests; q < requests + count; q++) {
-        while (q->last.finish == WEFT_RUNNING) assert_true(job_poll(q->job, &q->reply, &q->last, NULL));
+        while (q->last.finish == WEFT_RUNNING) assert_true(job_poll(q->job, &q->reply, NULL, &q->last, NULL));
         job_free(q->job);
     }
 }
@@ -78,7 +81,7 @@ static void assert_plain_decoding_agrees(rig *r, request *q) {
     random_model plain_model = {.source = {.name = "plain", .config = r->target.source.config}};
     plain_model.model = model_load(&plain_model.source, backend_open(TESTED_DEVICE, 1, NULL),
                                    &(model_options){.random_quant = "q8", .context = CONTEXT}, NULL);
-    engine *e = engine_new(plain_model.model, VOCABULARY, &r->ends, NULL, NULL);
+    engine *e = engine_new(plain_model.model, &(engine_options){VOCABULARY, &r->ends}, NULL);
     request plain = *q;
     plain.reply = (token_list){0};
     serve(e, &plain, 1);
@@ -179,7 +182,7 @@ static void a_drafter_keeps_its_state_between_turns(void **state) {
             serve(r.engine, &q, 1);
             memcpy(q.prompt + 100, q.reply.ids, 20 * sizeof *q.prompt);
             for (q.count = 150; q.count <= 200; q.count += 50) {
-                q.options.snapshot_at = q.count - 5;
+                q.options.marks[0] = (int)q.count - 5;
                 serve(r.engine, &q, 1);
                 assert_true(q.last.prompt_cached >= q.count - 55);
                 assert_true(last_source(&q)->guessed >= 3 * (q.last.decode_passes - 1));

@@ -1,0 +1,80 @@
+/* What the engine's files share. */
+#pragma once
+
+#include "base/threads.h"
+#include "engine/engine.h"
+#include "engine/prefix_cache.h"
+
+#include <stdatomic.h>
+
+enum { MAX_ACTIVE_JOBS = 32 }; /* others wait their turn */
+
+struct job {
+    engine *engine;
+    job *younger;
+    job_options options;
+    atomic_bool cancelled;
+    sequence sequence;
+    draft_state draft;
+    guessing guessing;
+    token_list tokens; /* the prompt, then the reply */
+    bytes logprobs;    /* not yet delivered */
+    size_t n_prompt, n_delivered;
+    bool admitted;   /* it has what the cache could give, and pages for the rest */
+    int kept;        /* so much of it is in the cache */
+    int branch;      /* where it left an earlier prompt, as a later one may */
+    int passed_over; /* times that a shorter prompt went first */
+    int rows;        /* its sure nodes in the pass that is being planned */
+    weft_update totals;
+    weft_error error;
+};
+
+/* The lock guards the queue, the cache, and each job's tokens and totals. The backend and the jobs' sequences belong to
+ * the one thread that is stepping. */
+struct engine {
+    model *model;
+    engine_options options;
+    sampler sampler;
+    planner *planner; /* NULL if nothing is guessed */
+    drafter *drafter;
+    candidate (*best)[BEST_LOGITS]; /* for each output of a pass */
+    float *row, *masked_row;        /* of logits */
+    uint64_t *allowed;
+    prefix_cache cache;
+    job *oldest;
+    double row_seconds;  /* of late, in prefill */
+    double owed_seconds; /* to the jobs that decode, for waiting through a chunk of a long prompt */
+
+    pthread_mutex_t lock;
+    pthread_cond_t stepped, work; /* the second: a job came or went, or the cache has a new entry */
+    bool stepping, visitor_waits, closing;
+    uint64_t steps;
+    pthread_t threads[2];
+    int n_threads;
+};
+
+/* All below are called with the lock held. */
+
+/* engine.c: for a thread that needs the backend between two passes. */
+void engine_visit(engine *e);
+void engine_leave(engine *e);
+
+/* schedule.c */
+void job_keep(engine *e, job *j);
+void job_forget(engine *e, job *j);
+/* The length at which the job should next be kept. */
+int job_next_mark(const job *j);
+bool engine_is_idle(const engine *e);
+/* Sets each job's rows, and finds it the pages. May drop the lock to read the disk. */
+void schedule_pass(engine *e);
+
+/* step.c: drops the lock while the models compute. */
+void engine_step(engine *e);
+
+/* choose.c: the job's next token from an output of the last pass, or -1 with the job's error set. */
+int32_t choose_token(engine *e, job *j, int output);
+
+/* disk_tier.c: extends the job's sequences, whose pages are reserved, to at most so many tokens. Drops the lock. */
+void disk_tier_load(engine *e, job *j, int most);
+/* A thread, which takes the lock itself. Ends once the engine is closing and all is written. */
+void *disk_tier_save(void *owner);

@@ -1,0 +1,199 @@
+/* One pass: grow the trees, compute, and take what they give. */
+#include "base/system.h"
+#include "engine/internal.h"
+
+static const double DECODING_SHARE = 0.5; /* of a chunk's time, that those who waited through it get to themselves */
+
+typedef struct {
+    job *job;
+    bool has_logits, guessing;
+    int mark, first_row, first_output;
+} share;
+
+typedef struct {
+    share shares[MAX_ACTIVE_JOBS];
+    token_tree trees[MAX_ACTIVE_JOBS];
+    int32_t outputs[MAX_PASS_ROWS];
+    int n_jobs, n_rows, n_outputs, n_prompt_rows;
+} plan;
+
+static void retire(engine *e, job *j, weft_finish finish) {
+    j->totals.finish = finish;
+    job_keep(e, j);
+    job_forget(e, j);
+    job **link = &e->oldest;
+    while (*link != j) link = &(*link)->younger;
+    *link = j->younger;
+}
+
+static bool is_prefilled(const job *j) { return j->options.task && j->sequence.length == (int)j->tokens.count; }
+
+static bool retire_finished(engine *e) {
+    bool any = false;
+    for (job *j = e->oldest; j; j = j->younger) {
+        if (is_prefilled(j)) j->totals.prompt_done = j->n_prompt;
+        else if (!j->cancelled) continue;
+        retire(e, j, j->cancelled ? WEFT_FINISH_CANCELLED : WEFT_FINISH_LENGTH);
+        any = true;
+    }
+    return any;
+}
+
+static void plan_pass(engine *e, plan *p) {
+    schedule_pass(e);
+    for (job *j = e->oldest; j; j = j->younger) {
+        if (!j->rows) continue;
+        sequence *s = &j->sequence;
+        bool last = s->length + j->rows == (int)j->tokens.count && !j->options.task;
+        bool decoding = last && j->rows == 1 && j->totals.prompt_done == j->n_prompt;
+        p->shares[p->n_jobs] =
+            (share){.job = j, .has_logits = last, .guessing = decoding && e->planner, .mark = job_next_mark(j)};
+        p->trees[p->n_jobs++] = (token_tree){.sequence = s, .tokens = j->tokens.ids + s->length, .n_sure = j->rows};
+        p->n_rows += j->rows;
+        if (!decoding) p->n_prompt_rows += j->rows;
+    }
+}
+
+/* Trees that have yet to grow are taken to be like their last. */
+static tree_limits limits_for(const plan *p, int own) {
+    tree_limits limits = {.most_nodes = MAX_PASS_ROWS - p->n_rows + 1};
+    for (int i = 0; i < p->n_jobs; i++) {
+        const guessing *g = &p->shares[i].job->guessing;
+        bool grown = p->shares[i].guessing && g->n_nodes;
+        if (i == own) continue;
+        limits.other_rows += grown ? g->n_nodes : p->trees[i].n_sure;
+        limits.other_tokens += grown ? g->expected : p->trees[i].n_sure;
+    }
+    return limits;
+}
+
+/* Guesses take only pages that are free, and go no deeper than the reply can. */
+static void add_guesses(engine *e, job *j, token_tree *tree, tree_limits limits) {
+    int count = (int)j->tokens.count, left = e->model->context - count;
+    if (j->options.max_tokens) left = MIN(left, j->options.max_tokens - (count - (int)j->n_prompt));
+    limits.most_depth = left - 1;
+    while (!sequence_fits(&j->sequence, count + limits.most_nodes - 1)) limits.most_nodes = (limits.most_nodes + 1) / 2;
+    guessing *g = &j->guessing;
+    constraint *rule = j->options.constraint;
+    g->n_forced = rule ? rule->forced(rule, g->forced, MAX_FORCED) : 0;
+    planner_grow(e->planner, g, j->tokens.ids, count, limits);
+    if (!sequence_reserve(&j->sequence, count + g->n_nodes - 1, NULL)) g->n_nodes = 1;
+    *tree = (token_tree){&j->sequence, g->tokens, 1, g->n_nodes - 1, g->parents};
+}
+
+static void grow_trees(engine *e, plan *p) {
+    for (int i = 0, row = 0; i < p->n_jobs; i++) {
+        share *s = &p->shares[i];
+        token_tree *tree = &p->trees[i];
+        if (s->guessing) add_guesses(e, s->job, tree, limits_for(p, i));
+        p->n_rows += tree->n_guesses;
+        s->first_row = row, s->first_output = p->n_outputs;
+        for (int node = 0; s->has_logits && node <= tree->n_guesses; node++)
+            p->outputs[p->n_outputs++] = row + tree->n_sure - 1 + node;
+        row += tree->n_sure + tree->n_guesses;
+    }
+}
+
+static weft_finish take_token(engine *e, job *j, int output) {
+    int32_t token = choose_token(e, j, output);
+    if (token < 0) return WEFT_FINISH_CANCELLED;
+    token_list_append(&j->tokens, &token, 1);
+    if (j->tokens.failed) return FAIL_MEMORY(&j->error), WEFT_FINISH_CANCELLED;
+    /* An end token is no part of the reply, but stays in the list's memory for the drafter. */
+    if (token_list_has(e->options.end_tokens, token)) return j->tokens.count--, WEFT_FINISH_END;
+    constraint *rule = j->options.constraint;
+    weft_finish finish = rule ? rule->advance(rule, token) : WEFT_RUNNING;
+    if (finish != WEFT_RUNNING) return finish;
+    if (j->tokens.count - j->n_prompt == (size_t)j->options.max_tokens) return WEFT_FINISH_LENGTH;
+    return j->tokens.count == (size_t)e->model->context ? WEFT_FINISH_CONTEXT : WEFT_RUNNING;
+}
+
+/* Samples down the tree for as long as a guess holds the sample, just as one pass for each token would, and commits. */
+static weft_finish walk_tree(engine *e, const share *s, const token_tree *tree, int *n_sampled) {
+    job *j = s->job;
+    int32_t rows[MAX_PASS_ROWS];
+    int n_rows = 0, node = 0;
+    for (; n_rows < tree->n_sure; n_rows++) rows[n_rows] = s->first_row + n_rows;
+    weft_finish finish = WEFT_RUNNING;
+    while (s->has_logits && (finish = take_token(e, j, s->first_output + node)) == WEFT_RUNNING && s->guessing) {
+        int child = planner_follow(e->planner, &j->guessing, node, j->tokens.ids[j->tokens.count - 1]);
+        if (!child) break;
+        rows[n_rows++] = s->first_row + (node = child);
+    }
+    *n_sampled = s->has_logits + n_rows - tree->n_sure;
+    model_commit(e->model, &j->sequence, node - 1);
+    if (j->error.code) return job_forget(e, j), finish;
+    drafter_accept(e->drafter, &j->draft, j->tokens.ids, j->sequence.length, rows, n_rows);
+    if (s->guessing) planner_recycle(e->planner, &j->guessing, e->best + s->first_output);
+    else drafter_catch_up(e->drafter, &j->draft, j->tokens.ids, j->sequence.length);
+    drafter_give_way(e->drafter, &j->draft, j->tokens.ids, j->sequence.length);
+    return finish;
+}
+
+static void count_guesses(const engine *e, job *j) {
+    weft_update *totals = &j->totals;
+    totals->n_sources = 0;
+    for (source s = 0; e->planner && s < N_SOURCES; s++) {
+        const char *name = planner_source_name(e->planner, s);
+        if (name && (s != SOURCE_FORCED || j->guessing.guessed[s]))
+            totals->sources[totals->n_sources++] =
+                (weft_source_totals){name, j->guessing.guessed[s], j->guessing.accepted[s]};
+    }
+}
+
+static void harvest(engine *e, const share *s, const token_tree *tree, double start) {
+    job *j = s->job;
+    weft_update *totals = &j->totals;
+    bool decoding = totals->prompt_done == j->n_prompt;
+    int n_sampled, length = j->sequence.length;
+    weft_finish finish = walk_tree(e, s, tree, &n_sampled);
+    if (length == s->mark) job_keep(e, j);
+    totals->prompt_done = MAX(totals->prompt_done, MIN((size_t)length, j->n_prompt));
+    *(decoding ? &totals->decode_seconds : &totals->prefill_seconds) += clock_seconds() - start;
+    if (decoding) {
+        totals->decoded += (size_t)n_sampled;
+        totals->decode_passes++;
+        totals->decode_bytes += model_pass_bytes(e->model, 1 + tree->n_guesses, length);
+    }
+    count_guesses(e, j);
+    if (finish != WEFT_RUNNING) retire(e, j, finish);
+}
+
+static void learn_times(engine *e, const plan *p, double seconds) {
+    int depths = 0, n_chunks = 0;
+    for (int i = 0; i < p->n_jobs; i++) depths += p->trees[i].sequence->length, n_chunks += !p->shares[i].has_logits;
+    if (!p->n_prompt_rows && e->planner) planner_time(e->planner, p->n_rows, depths / p->n_jobs, seconds);
+    if (p->n_prompt_rows >= 16) e->row_seconds = seconds / p->n_rows;
+    e->owed_seconds = n_chunks ? DECODING_SHARE * seconds : e->owed_seconds - seconds;
+}
+
+/* Grows the trees and waits for their pass. */
+static bool compute(engine *e, plan *p, weft_error *err) {
+    grow_trees(e, p);
+    double start = clock_seconds();
+    pass work = {p->trees, p->n_jobs, p->outputs, p->n_outputs, .taps = e->drafter ? &e->drafter->taps : NULL};
+    if (!model_forward(e->model, &work, err) ||
+        !model_read_top(e->model, *e->best, p->n_outputs, e->model->shape.vocabulary, BEST_LOGITS, err))
+        return false;
+    learn_times(e, p, clock_seconds() - start);
+    return true;
+}
+
+void engine_step(engine *e) {
+    if (retire_finished(e)) return;
+    double start = clock_seconds();
+    plan p = {0};
+    plan_pass(e, &p);
+    if (!p.n_jobs) return;
+    weft_error err;
+    pthread_mutex_unlock(&e->lock);
+    bool ok = compute(e, &p, &err);
+    pthread_mutex_lock(&e->lock);
+    for (int i = 0; ok && i < p.n_jobs; i++) harvest(e, &p.shares[i], &p.trees[i], start);
+    for (int i = 0; !ok && i < p.n_jobs; i++) {
+        job *j = p.shares[i].job;
+        j->error = err;
+        job_forget(e, j);
+        retire(e, j, WEFT_FINISH_CANCELLED);
+    }
+}

@@ -1,0 +1,109 @@
+/* POST /v1/completions: no template, and no reading of reasoning or calls. */
+#include "server/exchange.h"
+
+#include <math.h>
+
+#define OBJECT "text_completion"
+
+/* The client writes the whole prompt here, markers included, as with `weft run --raw`. */
+static size_t append_text(exchange *x, token_list *prompt, const json *text, unsigned flags) {
+    weft_error err;
+    token_list part = {0};
+    if (!weft_tokenize(x->service->model, text->text, text->length, flags, &part.ids, &part.count, &err))
+        fail_with(x, "prompt", &err);
+    size_t count = part.count;
+    if (count) token_list_append(prompt, part.ids, count);
+    token_list_free(&part);
+    return count;
+}
+
+static void append_marker(exchange *x, token_list *prompt, const char *marker) {
+    if (append_text(x, prompt, &JSON_TEXT(marker), WEFT_TOKENIZE_MARKERS) != 1)
+        refuse(x, "suffix", "this model cannot fill in the middle");
+}
+
+static void read_prompt(exchange *x, const json *given, token_list *prompt) {
+    const json *suffix = optional(x, x->body, "suffix", JSON_STRING);
+    bool fills_in = suffix && suffix->length;
+    if (fills_in) append_marker(x, prompt, "<|fim_prefix|>");
+    if (json_is(given, JSON_STRING))
+        append_text(x, prompt, given, WEFT_TOKENIZE_MARKERS | (fills_in ? 0 : WEFT_TOKENIZE_START));
+    for (size_t i = 0; i < json_count(given); i++) {
+        int64_t id = 0;
+        if (!json_integer(json_at(given, i), &id) || id < 0 || id >= x->service->info.vocabulary)
+            refuse(x, "prompt", "token ids must be from 0 to %d", x->service->info.vocabulary - 1);
+        token_list_append(prompt, &(int32_t){(int32_t)id}, 1);
+    }
+    if (fills_in) {
+        append_marker(x, prompt, "<|fim_suffix|>");
+        append_text(x, prompt, suffix, 0);
+        append_marker(x, prompt, "<|fim_middle|>");
+    }
+    if (!prompt->count) refuse(x, "prompt", "must be a text or token ids, or a list of either, and not empty");
+}
+
+static void read_request(exchange *x) {
+    const json *prompt = json_get(x->body, "prompt");
+    bool several = json_count(prompt) && !json_is(json_at(prompt, 0), JSON_NUMBER);
+    if (several && json_count(prompt) > MAX_CHOICES) refuse(x, "prompt", "at most %d in one request", MAX_CHOICES);
+    x->n_prompts = several ? MIN(json_count(prompt), MAX_CHOICES) : 1;
+    for (size_t i = 0; i < x->n_prompts; i++) read_prompt(x, several ? json_at(prompt, i) : prompt, &x->prompts[i]);
+    openai_read_choices(x);
+    int32_t alternatives = read_whole(x, x->body, "logprobs", 0, WEFT_MAX_ALTERNATIVES, -1);
+    x->options.logprobs = alternatives >= 0, x->options.alternatives = MAX(0, alternatives);
+    if (read_flag(x, x->body, "echo", false)) refuse(x, "echo", "is not supported");
+    if (read_whole(x, x->body, "best_of", 1, INT32_MAX, 1) > (int32_t)x->n_repeats) refuse(x, "best_of", "is not supported");
+}
+
+static void write_alternatives(const exchange *x, bytes *out, const weft_logprob *entry) {
+    json_printf(out, "{");
+    for (int i = 1; i <= x->options.alternatives; i++) {
+        bytes piece = piece_of(x, entry + i);
+        json_separate(out), json_printf(out, "%b:%f", &piece, fmax(entry[i].logprob, -9999));
+    }
+    json_printf(out, "}");
+}
+
+/* Those that have not been sent. The caller frees them. */
+static bytes take_logprobs(exchange *x) {
+    enum { TOKENS, LOGPROBS, ALTERNATIVES, N_COLUMNS };
+    static const char *const names[N_COLUMNS] = {"tokens", "token_logprobs", "top_logprobs"};
+    bytes out = {0};
+    for (int column = 0; x->options.logprobs && column < N_COLUMNS; column++) {
+        json_printf(&out, column ? "],%s:[" : "{%s:[", names[column]);
+        for (size_t token = x->logprobs_sent; token < x->n_tokens; token++) {
+            bytes piece = piece_of(x, logprobs_at(x, token));
+            json_separate(&out);
+            if (column == TOKENS) json_printf(&out, "%b", &piece);
+            else if (column == LOGPROBS) json_printf(&out, "%f", fmax(logprobs_at(x, token)->logprob, -9999));
+            else write_alternatives(x, &out, logprobs_at(x, token));
+        }
+    }
+    json_printf(&out, x->options.logprobs ? "]}" : "null");
+    x->logprobs_sent = x->n_tokens;
+    x->out.failed |= out.failed;
+    return out;
+}
+
+static void add(exchange *x, const bytes *text) {
+    if (!x->stream) return;
+    bytes logprobs = take_logprobs(x);
+    openai_send_choice(x, OBJECT, "'text':%b,'logprobs':%r,'finish_reason':null", text, logprobs.data);
+    bytes_free(&logprobs);
+}
+
+static void send_nothing(exchange *x) { add(x, &(bytes){0}); }
+
+static void end_choice(exchange *x) {
+    bytes logprobs = take_logprobs(x);
+    openai_send_choice(x, OBJECT, "'text':'','logprobs':%r,'finish_reason':%s", logprobs.data, openai_finish_reason(x));
+    json_separate(&x->items);
+    json_printf(&x->items, "{'index':%z,'text':%b,'logprobs':%r,'finish_reason':%s}", x->choice, &x->text, logprobs.data,
+                openai_finish_reason(x));
+    bytes_free(&logprobs);
+}
+
+static void end(exchange *x) { openai_end(x, OBJECT, OBJECT); }
+
+const dialect completions_dialect = {"/v1/completions", "cmpl-", "", read_request, send_nothing, send_nothing,
+    .add = add, .end_choice = end_choice, .end = end, .word_fault = openai_word_fault};

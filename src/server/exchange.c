@@ -1,0 +1,292 @@
+#include "server/exchange.h"
+
+#include "base/system.h"
+#include "base/utf8.h"
+
+#include <inttypes.h>
+#include <stdio.h>
+#include <stdlib.h>
+
+static const double KEEP_ALIVE_SECONDS = 5;
+
+/* ---- Faults ---- */
+
+void fail(exchange *x, int status, const char *code, const char *message) {
+    if (x->fault.status) return;
+    x->fault.status = status, x->fault.code = code;
+    snprintf(x->fault.message, sizeof x->fault.message, "%s", message);
+}
+
+void refuse(exchange *x, const char *field, const char *format, ...) {
+    fault *f = &x->fault;
+    if (f->status) return;
+    f->status = 400;
+    snprintf(f->field, sizeof f->field, "%s%s%.30s", x->where, *x->where && field ? "." : "", field ? field : "");
+    size_t used = (size_t)snprintf(f->message, sizeof f->message, "%s%s", f->field, *f->field ? ": " : "");
+    va_list arguments;
+    va_start(arguments, format);
+    vsnprintf(f->message + used, sizeof f->message - used, format, arguments); /* NOLINT(*valist.Uninitialized) */
+    va_end(arguments);
+}
+
+void fail_with(exchange *x, const char *field, const weft_error *err) {
+    if (err->code == WEFT_ERR_MEMORY || err->code == WEFT_ERR_DEVICE || err->code == WEFT_ERR_IO)
+        fail(x, 500, "server_error", err->message);
+    else refuse(x, field, "%s", err->message);
+}
+
+/* ---- The reply ---- */
+
+identifier new_identifier(const char *prefix) {
+    identifier id;
+    snprintf(id.text, sizeof id.text, "%s%016" PRIx64 "%08x", prefix, system_random(), (uint32_t)system_random());
+    return id;
+}
+
+void send_event(exchange *x, const char *name, const char *pattern, ...) {
+    if (!x->stream) return;
+    if (name) bytes_printf(&x->out, "event: %s\n", name);
+    bytes_append_text(&x->out, "data: ");
+    va_list arguments;
+    va_start(arguments, pattern);
+    json_vprintf(&x->out, pattern, arguments);
+    va_end(arguments);
+    bytes_append_text(&x->out, "\n\n");
+    x->last_sent = clock_seconds();
+    x->n_events++;
+}
+
+void enter_part(exchange *x, part_kind kind) {
+    if (x->part == kind) return;
+    if (x->part && x->dialect->close_part) x->dialect->close_part(x);
+    x->n_parts += x->part != NO_PART;
+    x->part = kind;
+    if (x->part && x->dialect->open_part) x->dialect->open_part(x);
+}
+
+static void add_to_part(exchange *x, part_kind kind, const char *text, size_t length) {
+    if (!length) return;
+    enter_part(x, kind);
+    bytes_append(kind == TEXT_PART ? &x->text : &x->reasoning, text, length);
+    x->dialect->add(x, &(bytes){(char *)text, length});
+}
+
+static void end_with_fault(exchange *x) {
+    x->dialect->word_fault(x);
+    x->done = true;
+}
+
+/* ---- Choices ---- */
+
+static const token_list *current_prompt(const exchange *x) { return &x->prompts[x->choice / x->n_repeats]; }
+
+static bool submit(exchange *x) {
+    weft_error err;
+    weft_generate_options options = x->options;
+    options.seed += x->choice % x->n_repeats;
+    bytes_truncate(&x->text, 0), bytes_truncate(&x->reasoning, 0), bytes_truncate(&x->logprobs, 0);
+    bytes_truncate(&x->calls, 0);
+    x->n_tokens = x->logprobs_sent = 0;
+    x->update = (weft_update){.size = sizeof x->update};
+    x->request = weft_submit(x->service->model, current_prompt(x)->ids, current_prompt(x)->count, &options, &err);
+    if (x->request) return true;
+    bool about_schema = x->schema.length && starts_with(err.message, "the schema");
+    fail_with(x, about_schema ? x->schema_field : strstr(err.message, "tool") ? "tool_choice" : NULL, &err);
+    return false;
+}
+
+static void add_usage(exchange *x) {
+    const weft_update *u = &x->update;
+    usage *sum = &x->usage;
+    if (x->choice % x->n_repeats == 0) sum->cached += u->prompt_cached;
+    sum->computed += u->prompt_done - MIN(u->prompt_done, u->prompt_cached);
+    sum->output += x->n_tokens, sum->reasoning += u->reasoning_tokens;
+    sum->decoded += u->decoded, sum->passes += u->decode_passes;
+    sum->prefill_seconds += u->prefill_seconds, sum->decode_seconds += u->decode_seconds;
+}
+
+/* The conversation gains the reply, for the idle work. */
+static void remember_reply(exchange *x) {
+    conversation *c = &x->talk;
+    turn *t = conversation_open(c, ASSISTANT);
+    bytes_append(&t->text, bytes_text(&x->text), x->text.length);
+    bytes_append(&t->reasoning, bytes_text(&x->reasoning), x->reasoning.length);
+    for (const weft_tool_call *call = x->update.calls; call < x->update.calls + x->update.n_calls; call++) {
+        const char *name = arena_copy(&c->memory, call->name, strlen(call->name));
+        conversation_add_call(c, t, "", name ? name : "", json_parse(&c->memory, call->arguments, strlen(call->arguments), NULL));
+    }
+    idle_expect(x->service, c);
+}
+
+static void end_choice(exchange *x) {
+    const dialect *d = x->dialect;
+    if (!x->part && !x->n_parts && !x->update.n_calls && !x->options.task) enter_part(x, TEXT_PART);
+    enter_part(x, NO_PART);
+    for (size_t i = 0; i < x->update.n_calls; i++, x->n_parts++)
+        d->add_call(x, i, new_identifier(d->call_prefix).text, &x->update.calls[i]);
+    if (d->end_choice) d->end_choice(x);
+    add_usage(x);
+    x->done = x->choice + 1 == x->n_prompts * x->n_repeats;
+    if (x->done) d->end(x);
+    if (x->done && !x->choice && conversation_length(&x->talk) && !x->reply_start.length && !x->options.task)
+        remember_reply(x);
+    weft_request_free(x->request);
+    x->request = NULL;
+    if (x->done) return;
+    x->choice++;
+    if (submit(x)) d->begin(x);
+    else end_with_fault(x);
+}
+
+void exchange_advance(exchange *x) {
+    weft_error err;
+    weft_update *u = &x->update;
+    if (x->service->stopping) fail(x, 503, "server_error", "the server is shutting down");
+    else if (!weft_poll(x->request, u, &err)) fail_with(x, NULL, &err);
+    if (x->out.failed || x->items.failed || x->calls.failed || x->logprobs.failed) (void)FAIL_MEMORY(&err), fail_with(x, NULL, &err);
+    if (x->fault.status) {
+        end_with_fault(x);
+        return;
+    }
+    if (u->n_tokens && x->first_token_seconds == 0) x->first_token_seconds = clock_seconds() - x->arrived;
+    if (u->n_tokens && x->options.logprobs)
+        bytes_append(&x->logprobs, u->logprobs, u->n_tokens * (size_t)(1 + x->options.alternatives) * sizeof *u->logprobs);
+    if (x->logprobs.failed) return;
+    x->n_tokens += u->n_tokens;
+    add_to_part(x, REASONING_PART, u->reasoning, u->reasoning_length);
+    add_to_part(x, TEXT_PART, u->text, u->text_length);
+    if (u->finish != WEFT_RUNNING) end_choice(x);
+    else if (x->stream && clock_seconds() - x->last_sent > KEEP_ALIVE_SECONDS) x->dialect->keep_alive(x);
+}
+
+/* ---- Beginning ---- */
+
+static void read_body(exchange *x, const char *body, size_t length) {
+    weft_error err;
+    bytes text = {0};
+    utf8_append_saved(&text, body, length, false);
+    x->body = text.failed ? NULL_MEMORY(&err) : json_parse(&x->talk.memory, bytes_text(&text), text.length, &err);
+    bytes_free(&text);
+    if (!x->body) fail_with(x, "body", &err);
+    else if (x->body->type != JSON_OBJECT) refuse(x, "body", "must be a JSON object");
+    if (x->fault.status) return;
+    x->stream = read_flag(x, x->body, "stream", false);
+    x->dialect->read(x);
+    enter_item(x, NULL, 0);
+}
+
+static void make_prompt(exchange *x) {
+    weft_error err;
+    token_list *prompt = x->prompts, start = {0};
+    const char *field = json_get(x->body, "messages") ? "messages" : "input";
+    const weft_model *model = x->service->model;
+    if (!conversation_prompt(&x->talk, model, prompt, &err) ||
+        !weft_tokenize(model, bytes_text(&x->reply_start), x->reply_start.length, 0, &start.ids, &start.count, &err))
+        fail_with(x, field, &err);
+    if (start.count) token_list_append(prompt, start.ids, start.count);
+    token_list_free(&start);
+    x->n_prompts = 1;
+    x->options.separate_reasoning = true;
+}
+
+static void check_room(exchange *x) {
+    weft_error err;
+    for (const token_list *prompt = x->prompts; prompt < x->prompts + x->n_prompts; prompt++) {
+        x->usage.prompt += prompt->count;
+        if (prompt->failed || x->schema.failed || x->stops.failed || x->biases.failed)
+            (void)FAIL_MEMORY(&err), fail_with(x, NULL, &err);
+        if (x->fault.status || x->only_counts || prompt->count < (size_t)x->service->info.context) continue;
+        fail(x, 400, "context_length_exceeded", "the prompt exceeds the context");
+        x->fault.prompt_tokens = prompt->count;
+    }
+}
+
+void exchange_begin(exchange *x, const char *body, size_t length) {
+    if (!x->fault.status) read_body(x, body, length);
+    if (!x->fault.status && !x->n_prompts) make_prompt(x);
+    check_room(x);
+    x->options.schema = x->schema.data;
+    x->options.tools = x->talk.tools.data;
+    if (!x->fault.status && !x->only_counts) {
+        x->counted = true;
+        if (++x->service->n_requests > MAX_REQUESTS) fail(x, 429, "rate_limit_exceeded", "the queue is full; try again shortly");
+        else if (submit(x)) idle_forget(x->service, &x->talk);
+    }
+    if (x->fault.status) end_with_fault(x);
+    else x->begun = true, x->dialect->begin(x);
+}
+
+exchange *exchange_new(service *s, const dialect *d) {
+    exchange *x = malloc(sizeof *x);
+    if (!x) return NULL;
+    const bool *think = s->options.think;
+    *x = (exchange){.service = s,
+                    .dialect = d,
+                    .talk.thinking = !think ? THINK_UNSAID : *think ? THINK_ON : THINK_OFF,
+                    .n_repeats = 1,
+                    .options = s->options.defaults,
+                    .id = new_identifier(d->id_prefix),
+                    .created = (size_t)(calendar_nanoseconds() / 1000000000),
+                    .arrived = clock_seconds()};
+    if (!s->options.fixed_seed) x->options.seed = system_random();
+    return x;
+}
+
+/* ---- The log ---- */
+
+static void write_tokens(bytes *line, const exchange *x, const char *label, size_t first, size_t end) {
+    bytes text = {0};
+    for (size_t i = first, length; i < MIN(end, x->prompts->count); i++) {
+        const char *piece = weft_token_text(x->service->model, x->prompts->ids[i], &length);
+        bytes_append(&text, piece, length);
+    }
+    json_printf(line, " | %r %b", label, &text);
+    bytes_free(&text);
+}
+
+static double rate(size_t amount, double over) { return over > 0 ? (double)amount / over : 0; }
+
+static void write_figures(bytes *line, const exchange *x) {
+    static const char *const finishes[] = {"left", "end", "stop", "length", "context", "left"};
+    enum { SHOWN_TOKENS = 12, NOTABLE_MISS = 64 };
+    const usage *u = &x->usage;
+    size_t parted = x->update.prompt_shared;
+    bytes_printf(line, " | prompt %zu, %zu cached, %.0f tok/s | first token %.2f s | reply %zu, %.1f tok/s, %.2f tok/pass | %s",
+                 u->prompt, u->cached, rate(u->computed, u->prefill_seconds), x->first_token_seconds, u->output,
+                 rate(u->decoded, u->decode_seconds), rate(u->decoded, (double)u->passes),
+                 x->update.n_calls ? "tool call" : finishes[x->update.finish]);
+    if (parted && u->computed >= NOTABLE_MISS) {
+        bytes_printf(line, " | leaves an earlier prompt at token %zu", parted);
+        if (x->service->options.log_prompts) write_tokens(line, x, "there", parted, parted + SHOWN_TOKENS);
+    }
+    if (!x->service->options.log_prompts) return;
+    write_tokens(line, x, "prompt", 0, SIZE_MAX);
+    json_printf(line, " | reply %b", &x->text);
+}
+
+static void log_exchange(const exchange *x, outcome o) {
+    enum { CLIENT_LEFT = 499 };
+    bytes line = {0};
+    for (const char *at = x->route; *at; at++) bytes_append(&line, *at > ' ' && *at <= '~' ? at : "?", 1);
+ bytes_printf(&line, " %d", x->fault.status ? x->fault.status : o == CANCELLED ? CLIENT_LEFT : 200);
+    if (x->begun && x->counted) write_figures(&line, x);
+    if (x->fault.prompt_tokens) bytes_printf(&line, " | prompt %zu", x->fault.prompt_tokens);
+    if (x->fault.status) json_printf(&line, " | %s", x->fault.message);
+    x->service->options.log(bytes_text(&line));
+    bytes_free(&line);
+}
+
+void exchange_free(exchange *x) {
+    if (!x) return;
+    if (x->request) add_usage(x);
+    weft_request_free(x->request);
+    outcome o = x->fault.status >= 500 ? FAILED : x->fault.status ? REFUSED : x->done ? ANSWERED : CANCELLED;
+    log_exchange(x, o);
+    metrics_count(x->service, o, &x->usage, x->first_token_seconds);
+    x->service->n_requests -= x->counted;
+    conversation_free(&x->talk);
+    for (size_t i = 0; i < MAX_CHOICES; i++) token_list_free(&x->prompts[i]);
+    bytes *const owned[] = {&x->reply_start, &x->schema, &x->stops, &x->biases, &x->out, &x->items, &x->calls, &x->text, &x->reasoning, &x->logprobs};
+    for (size_t i = 0; i < COUNT_OF(owned); i++) bytes_free(owned[i]);
+    free(x);
+}

@@ -1,0 +1,342 @@
+/* The socket and the routes, on libmicrohttpd with a thread for each connection. */
+#include "base/system.h"
+#include "server/access.h"
+#include "server/exchange.h"
+
+#include <errno.h>
+#include <microhttpd.h>
+#include <netdb.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <time.h>
+#include <unistd.h>
+
+enum {
+    MAX_BODY = 32 << 20,
+    MAX_DISCARDED = 8 * MAX_BODY, /* a client hears a refusal only once it has finished sending */
+    MAX_CONNECTIONS = 256,
+    SILENCE_SECONDS = 60, /* of a client's, before its connection is closed */
+    STACK_BYTES = 8 << 20,
+};
+
+static const unsigned char page[] = {
+#include "page.inc"
+};
+
+struct server {
+    service service;
+    int socket;
+    bool loopback, started;
+    char url[128];
+    struct MHD_Daemon *daemon;
+};
+
+typedef struct MHD_Connection connection;
+typedef struct MHD_Response response;
+
+/* One HTTP request. */
+typedef struct {
+    connection *connection;
+    exchange *exchange;
+    bytes body;
+    size_t received, sent;
+} visit;
+
+static const char *header(connection *c, const char *name) {
+    return MHD_lookup_connection_value(c, MHD_HEADER_KIND, name);
+}
+
+/* ---- Answering ---- */
+
+static enum MHD_Result queue(const service *s, connection *c, int status, const char *type, response *r) {
+    if (!r) return MHD_NO;
+    const char *origin = header(c, "Origin");
+    if (origin && origin_is_allowed(&s->options, origin, header(c, "Host")))
+        MHD_add_response_header(r, "Access-Control-Allow-Origin", origin);
+    if (status == 429) MHD_add_response_header(r, "Retry-After", "1");
+    MHD_add_response_header(r, "Content-Type", type);
+    MHD_add_response_header(r, "Cache-Control", "no-store");
+    MHD_add_response_header(r, "X-Content-Type-Options", "nosniff");
+    enum MHD_Result result = MHD_queue_response(c, (unsigned)status, r);
+    MHD_destroy_response(r);
+    return result;
+}
+
+/* Takes over the text. */
+static response *whole(bytes *text) {
+    response *r =
+        text->failed ? NULL : MHD_create_response_from_buffer(text->length, text->data, MHD_RESPMEM_MUST_COPY);
+    bytes_free(text);
+    return r;
+}
+
+/* The library notices a closed connection only when it writes. */
+static bool client_left(connection *c) {
+    char byte;
+    ssize_t got = recv(MHD_get_connection_info(c, MHD_CONNECTION_INFO_CONNECTION_FD)->connect_fd, &byte, 1,
+                       MSG_PEEK | MSG_DONTWAIT);
+    return got == 0 || (got < 0 && errno != EAGAIN && errno != EINTR);
+}
+
+/* Waits until there is something to send. The library's timeout would count this silence against the client. */
+static bool await_output(visit *v) {
+    exchange *x = v->exchange;
+    bool left = false;
+    MHD_set_connection_option(v->connection, MHD_CONNECTION_OPTION_TIMEOUT, 0u);
+    while (!x->done && !x->out.length && !(left = client_left(v->connection))) exchange_advance(x);
+    MHD_set_connection_option(v->connection, MHD_CONNECTION_OPTION_TIMEOUT, (unsigned)SILENCE_SECONDS);
+    return !left && !x->out.failed;
+}
+
+static ssize_t stream(void *state, uint64_t position, char *to, size_t most) {
+    visit *v = state;
+    bytes *out = &v->exchange->out;
+    (void)position;
+    if (v->sent == out->length) bytes_truncate(out, v->sent = 0);
+    if (!await_output(v)) return MHD_CONTENT_READER_END_WITH_ERROR;
+    size_t count = MIN(most, out->length - v->sent);
+    if (!count) return MHD_CONTENT_READER_END_OF_STREAM;
+    memcpy(to, out->data + v->sent, count);
+    v->sent += count;
+    return (ssize_t)count;
+}
+
+static enum MHD_Result answer_exchange(service *s, visit *v) {
+    exchange *x = v->exchange;
+    if (v->body.failed) fail(x, 500, "server_error", "out of memory");
+    exchange_begin(x, bytes_text(&v->body), v->body.length);
+    bytes_free(&v->body);
+    if (x->stream)
+        return queue(s, v->connection, 200, "text/event-stream",
+                     MHD_create_response_from_callback(MHD_SIZE_UNKNOWN, 32 << 10, stream, v, NULL));
+    if (!await_output(v)) return MHD_NO;
+    return queue(s, v->connection, x->fault.status ? x->fault.status : 200, "application/json", whole(&x->out));
+}
+
+/* ---- The routes that only tell ---- */
+
+/* One entry serves OpenAI's clients and Anthropic's. */
+static void write_model(const service *s, bytes *out) {
+    char date[32];
+    struct tm parts;
+    size_t context = (size_t)s->info.context;
+    strftime(date, sizeof date, "%Y-%m-%dT%H:%M:%SZ", gmtime_r(&(time_t){(time_t)s->started}, &parts));
+    json_printf(out,
+                "{'id':%s,'object':'model','created':%z,'owned_by':'weft','type':'model','lifecycle':'active','display_"
+                "name':%s,'created_at':%s,"
+                "'max_input_tokens':%z,'max_tokens':%z,'context_length':%z}",
+                s->options.name, s->started, s->options.name, date, context, context, context);
+}
+
+static bool is_public(const char *route) { return !strcmp(route, "/") || !strcmp(route, "/health"); }
+
+static bool only_tells(const char *route) {
+    return is_public(route) || !strcmp(route, "/metrics") || !strcmp(route, "/v1/models") ||
+           starts_with(route, "/v1/models/");
+}
+
+static enum MHD_Result tell(service *s, connection *c, const char *route) {
+    bytes text = {0};
+    if (!strcmp(route, "/")) {
+        response *r = MHD_create_response_from_buffer(sizeof page, (void *)page, MHD_RESPMEM_PERSISTENT);
+        if (r)
+            MHD_add_response_header(
+                r, "Content-Security-Policy",
+                "default-src 'none'; script-src 'unsafe-inline'; "
+                "style-src 'unsafe-inline'; img-src data:; connect-src 'self'; frame-ancestors 'none'");
+        return queue(s, c, 200, "text/html; charset=utf-8", r);
+    }
+    if (!strcmp(route, "/metrics"))
+        return metrics_write(s, &text), queue(s, c, 200, "text/plain; version=0.0.4", whole(&text));
+    if (!strcmp(route, "/health")) json_printf(&text, "{'status':'ok'}");
+    else if (strcmp(route, "/v1/models") != 0) write_model(s, &text);
+    else {
+        json_printf(&text, "{'object':'list','has_more':false,'first_id':%s,'last_id':%s,'data':[", s->options.name,
+                    s->options.name);
+        write_model(s, &text), json_printf(&text, "]}");
+    }
+    return queue(s, c, 200, "application/json", whole(&text));
+}
+
+static enum MHD_Result allow_preflight(service *s, connection *c) {
+    const char *wanted = header(c, "Access-Control-Request-Headers");
+    response *r = whole(&(bytes){0});
+    if (r) MHD_add_response_header(r, "Access-Control-Allow-Methods", "GET, POST");
+    if (r && wanted) MHD_add_response_header(r, "Access-Control-Allow-Headers", wanted);
+    return queue(s, c, 204, "text/plain", r);
+}
+
+/* ---- Receiving ---- */
+
+static const dialect *dialect_for(const char *route) {
+    static const dialect *const dialects[] = {&chat_dialect, &completions_dialect, &responses_dialect,
+                                              &messages_dialect, &counting_dialect};
+    for (size_t i = 0; i < COUNT_OF(dialects); i++)
+        if (!strcmp(route, dialects[i]->route)) return dialects[i];
+    return NULL;
+}
+
+typedef struct {
+    int status; /* 0 if there is none */
+    const char *code, *message;
+} objection;
+
+static const objection too_large = {413, NULL, "the body exceeds 32 MiB"};
+
+static objection object_to(const service *s, connection *c, const char *route, const char *method) {
+    const server_options *o = &s->options;
+    const char *host = header(c, "Host"), *length = header(c, "Content-Length"),
+               *encoding = header(c, "Content-Encoding");
+    if (!host_is_allowed(o, host))
+        return (objection){403, NULL,
+                           "the Host header names another machine; use this one's address, or set --api-key"};
+    if (!origin_is_allowed(o, header(c, "Origin"), host))
+        return (objection){403, NULL, "pages of this Origin may not use the server; --cors allows them"};
+    if (!strcmp(method, "OPTIONS")) return (objection){0};
+    if (!is_public(route) && !key_is_right(o, header(c, "Authorization"), header(c, "x-api-key")))
+        return (objection){401, "invalid_api_key", "the API key is missing or wrong; send the one given to --api-key"};
+    if (only_tells(route))
+        return strcmp(method, "GET") && strcmp(method, "HEAD") ? (objection){405, NULL, "this route takes GET"}
+                                                               : (objection){0};
+    if (!dialect_for(route))
+        return (objection){404, NULL,
+                           "no such route; there are /v1/chat/completions, /v1/completions, /v1/responses, "
+                           "/v1/messages and /v1/models"};
+    if (strcmp(method, "POST") != 0) return (objection){405, NULL, "this route takes POST"};
+    if (encoding && strcmp(encoding, "identity") != 0)
+        return (objection){415, NULL, "Content-Encoding: send the body uncompressed"};
+    return length && strtoull(length, NULL, 10) > MAX_BODY ? too_large : (objection){0};
+}
+
+static bool open_visit(service *s, visit *v, const char *route, const char *method) {
+    objection o = object_to(s, v->connection, route, method);
+    const dialect *d = dialect_for(route);
+    if (!o.status && strcmp(method, "POST") != 0) return true;
+    v->exchange = exchange_new(s, d                                            ? d
+                                  : header(v->connection, "anthropic-version") ? &messages_dialect
+                                                                               : &chat_dialect);
+    if (!v->exchange) return false;
+    snprintf(v->exchange->route, sizeof v->exchange->route, "%s", route);
+    if (o.status) fail(v->exchange, o.status, o.code, o.message);
+    return true;
+}
+
+/* Called for the headers, for each piece of the body, and once more at its end. */
+static enum MHD_Result receive(void *owner, connection *c, const char *route, const char *method, const char *version,
+                               const char *data, size_t *size, void **state) {
+    service *s = owner;
+    visit *v = *state;
+    (void)version;
+    if (!v) {
+        if (!(*state = v = calloc(1, sizeof *v))) return MHD_NO;
+        v->connection = c;
+        return open_visit(s, v, route, method) ? MHD_YES : MHD_NO;
+    }
+    if (!*size)
+        return v->exchange                  ? answer_exchange(s, v)
+               : !strcmp(method, "OPTIONS") ? allow_preflight(s, c)
+                                            : tell(s, c, route);
+    v->received += *size;
+    if (v->exchange && v->received > MAX_BODY) fail(v->exchange, too_large.status, NULL, too_large.message);
+    if (v->exchange && !v->exchange->fault.status) bytes_append(&v->body, data, *size);
+    *size = 0;
+    return v->received > MAX_DISCARDED ? MHD_NO : MHD_YES;
+}
+
+static void end_visit(void *owner, connection *c, void **state, enum MHD_RequestTerminationCode why) {
+    visit *v = *state;
+    (void)owner, (void)c, (void)why;
+    if (v) exchange_free(v->exchange), bytes_free(&v->body);
+    free(v);
+    *state = NULL;
+}
+
+/* ---- Starting and stopping ---- */
+
+static void describe_address(server *s) {
+    struct sockaddr_storage address = {0};
+    socklen_t size = sizeof address;
+    char host[64] = "", port[8] = "";
+    getsockname(s->socket, (struct sockaddr *)&address, &size);
+    getnameinfo((struct sockaddr *)&address, size, host, sizeof host, port, sizeof port,
+                NI_NUMERICHOST | NI_NUMERICSERV);
+    s->loopback = starts_with(host, "127.") || !strcmp(host, "::1");
+    const char *reachable = !strcmp(host, "0.0.0.0") ? "127.0.0.1" : !strcmp(host, "::") ? "::1" : host;
+    snprintf(s->url, sizeof s->url, strchr(host, ':') ? "http://[%s]:%s" : "http://%s:%s", reachable, port);
+}
+
+static int listen_on(const char *host, int port, weft_error *err) {
+    char port_text[16];
+    struct addrinfo *found;
+    snprintf(port_text, sizeof port_text, "%d", port);
+    int status = getaddrinfo(host, port_text, &(struct addrinfo){.ai_socktype = SOCK_STREAM}, &found);
+    if (status != 0)
+        return error_set(err, WEFT_ERR_ARGUMENT, "cannot listen on '%s': %s; give an address of this machine", host,
+                         gai_strerror(status)),
+               -1;
+    int listener = socket(found->ai_family, SOCK_STREAM, 0);
+    if (listener < 0 || setsockopt(listener, SOL_SOCKET, SO_REUSEADDR, &(int){1}, sizeof(int)) != 0 ||
+        bind(listener, found->ai_addr, found->ai_addrlen) != 0 || listen(listener, MAX_CONNECTIONS) != 0) {
+        error_set(err, WEFT_ERR_NETWORK, "cannot listen on %s, port %d: %s; choose another with --%s", host, port,
+                  strerror(errno), errno == EADDRINUSE || errno == EACCES ? "port" : "host");
+        if (listener >= 0) close(listener);
+        listener = -1;
+    }
+    freeaddrinfo(found);
+    return listener;
+}
+
+server *server_open(const char *host, int port, weft_error *err) {
+    server *s = calloc(1, sizeof *s);
+    if (!s) return NULL_MEMORY(err);
+    if ((s->socket = listen_on(host, port, err)) < 0) return free(s), NULL;
+    describe_address(s);
+    pthread_mutex_init(&s->service.lock, NULL);
+    pthread_cond_init(&s->service.more_expected, NULL);
+    return s;
+}
+
+/* On a thread that takes no signals, which the library's threads then inherit. */
+static void *start_daemon(void *owner) {
+    server *s = owner;
+    s->daemon =
+        MHD_start_daemon(MHD_USE_THREAD_PER_CONNECTION | MHD_USE_INTERNAL_POLLING_THREAD | MHD_USE_POLL | MHD_USE_ITC,
+                         0, NULL, NULL, receive, &s->service, MHD_OPTION_LISTEN_SOCKET, s->socket,
+                         MHD_OPTION_CONNECTION_LIMIT, (unsigned)MAX_CONNECTIONS, MHD_OPTION_CONNECTION_TIMEOUT,
+                         (unsigned)SILENCE_SECONDS, MHD_OPTION_THREAD_STACK_SIZE, (size_t)STACK_BYTES,
+                         MHD_OPTION_NOTIFY_COMPLETED, end_visit, NULL, MHD_OPTION_END);
+    return NULL;
+}
+
+bool server_start(server *s, weft_model *model, const server_options *options, weft_error *err) {
+    service *shared = &s->service;
+    pthread_t starter;
+    shared->model = model, shared->options = *options, shared->info.size = sizeof shared->info;
+    shared->started = (size_t)(calendar_nanoseconds() / 1000000000);
+    weft_model_describe(model, &shared->info);
+    s->started = thread_start(&shared->idler, idle_work, shared);
+    if (s->started && thread_start(&starter, start_daemon, s)) pthread_join(starter, NULL);
+    return s->daemon || FAIL(err, WEFT_ERR_MEMORY, "cannot start the server's threads");
+}
+
+void server_close(server *s) {
+    enum { FAREWELL_MS = 2000 };
+    if (!s) return;
+    service *shared = &s->service;
+    pthread_mutex_lock(&shared->lock);
+    shared->stopping = true;
+    pthread_cond_signal(&shared->more_expected);
+    pthread_mutex_unlock(&shared->lock);
+    for (int waited = 0; shared->n_requests && waited < FAREWELL_MS; waited += 10)
+        nanosleep(&(struct timespec){.tv_nsec = 10000000}, NULL);
+    if (s->daemon) MHD_stop_daemon(s->daemon);
+    else close(s->socket);
+    if (s->started) pthread_join(shared->idler, NULL);
+    while (shared->n_expected) conversation_free(&shared->expected[--shared->n_expected]);
+    pthread_mutex_destroy(&shared->lock);
+    pthread_cond_destroy(&shared->more_expected);
+    free(s);
+}
+
+const char *server_url(const server *s) { return s->url; }
+bool server_is_loopback(const server *s) { return s->loopback; }

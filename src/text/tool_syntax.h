@@ -1,0 +1,38 @@
+/* The ways in which models write tool calls, with the mistakes that they make (docs/server.md). */
+#pragma once
+
+#include "base/json.h"
+
+typedef enum { CALLS_JSON, CALLS_TAGGED, CALLS_DSML } call_syntax; /* Qwen3, Qwen3.5 and DeepSeek V4 */
+
+/* `tools` is an array of {"function": {"name", "parameters"}}. */
+static inline const json *tool_function(const json *tools, size_t index) {
+    return json_get(json_at(tools, index), "function");
+}
+/* NULL if no tool has the name. */
+const json *tool_named(const json *tools, const char *name);
+
+typedef struct {
+    bytes text; /* each call's name, then its arguments as a JSON object, both ended by a NUL */
+    size_t count;
+} call_list;
+
+typedef struct {
+    const char *at, *end;
+    bool complete; /* the turn ends with the text, so outer closers may be missing */
+    bool first;    /* nothing comes before it in the answer */
+    bool starved;  /* the result depends on text that is still to come */
+} call_cursor;
+
+/* Reads the calls of one wrapper, in any syntax, appends them and moves past them. After false, or if the cursor is
+ * starved, the list is as it was. A result that is not starved stays the same whatever text is added. */
+bool calls_parse(call_cursor *c, const json *tools, call_list *calls);
+
+/* ---- tool_values.c ---- */
+
+/* Appends text[0..length) as the JSON value that `schema` asks for. `root` resolves references. */
+void tool_value_write(bytes *out, const char *text, size_t length, const json *schema, const json *root);
+
+/* Appends the object or array at the cursor, with what can be mended in it mended, and moves past it. Brackets that are
+ * still open at a '<' or at the end of a complete text are closed; returns false if that was needed. */
+bool json_mend(call_cursor *c, bytes *out);

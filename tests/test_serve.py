@@ -1,0 +1,189 @@
+"""`weft serve` itself: who may use it, its limits, crowds, clients that leave, and stopping."""
+
+import concurrent.futures
+import json
+import random
+import re
+import signal
+import socket
+
+import jsonschema
+import pytest
+from conftest import Weft
+from serving import serve, user, wait_until, write_model
+
+CHAT = "/v1/chat/completions"
+SHORT = {"messages": [user("a secret")], "max_tokens": 2}
+ENDLESS = {"messages": [user("go")], "logit_bias": {"0": -100, "1": -100, "2": -100}}
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    return write_model(tmp_path_factory.mktemp("serve") / "mön del")
+
+
+@pytest.fixture(scope="module")
+def server(model):
+    with serve(Weft(model.with_name("home")), model, "--ctx", 200_000, "--cache-dir", "none") as running:
+        yield running
+
+
+def text_of(reply):
+    return reply["choices"][0]["message"]["content"]
+
+
+def test_it_says_how_to_reach_it(weft, model):
+    with serve(weft, model, "--ctx", 5000, "--api-key", "s3cret") as server:
+        settings = server.greeting + "".join(server.process.stdout.readline().decode() for _ in range(11))
+    assert server.host == "127.0.0.1" and "s3cret" not in settings and "warning" not in server.rest_of_log()
+    assert f"ANTHROPIC_BASE_URL={server.url} " in settings and "model_context_window=5000" in settings
+    opencode = json.loads(re.search(r"OPENCODE_CONFIG_CONTENT='(.*)' opencode", settings, re.DOTALL)[1])
+    assert opencode["provider"]["weft"]["options"]["baseURL"] == server.url + "/v1"
+
+
+def test_a_wider_address_without_a_key_gets_a_warning(weft, model):
+    with serve(weft, model, "--ctx", 100, "--host", "0.0.0.0") as server:
+        assert "--api-key" in server.next_line("warning")
+
+
+def test_a_port_in_use_fails_before_the_model_loads(weft, server):
+    assert "--port" in weft.refusal("serve", "absent/model", "--port", server.port)
+    assert "such as 500M" in weft.refusal("serve", "absent/model", "--cache-size", "lots", status=2)
+
+
+def test_the_key(weft, model):
+    with serve(weft, model, "--ctx", 100, env={"WEFT_API_KEY": "k3y"}) as server:
+        for headers in ({}, {"Authorization": "Bearer k3"}, {"Authorization": "Bearer k3yk3y"}, {"x-api-key": ""}):
+            assert server.post(CHAT, SHORT, 401, headers=headers)["error"]["code"] == "invalid_api_key"
+        assert server.post("/v1/messages", SHORT, 401)["error"]["type"] == "authentication_error"
+        for headers in ({"Authorization": "Bearer k3y"}, {"x-api-key": "k3y", "Host": "any.example"}):
+            server.post(CHAT, SHORT, headers=headers)
+        assert [server.fetch(route).status for route in ("/", "/health", "/metrics", "/v1/models")] == [
+            200,
+            200,
+            401,
+            401,
+        ]
+
+
+def test_a_web_page_cannot_use_it(server):
+    for headers in ({"Origin": "https://page.example"}, {"Origin": "null"}, {"Host": "page.example:8000"}):
+        refused = server.fetch(CHAT, SHORT, headers)
+        assert (refused.status, refused.getheader("Access-Control-Allow-Origin")) == (403, None)
+    assert server.fetch(CHAT, method="OPTIONS", headers={"Origin": "http://localhost:1"}).status == 403
+    for headers in ({"Origin": server.url}, {"Host": "LOCALHOST:1"}, {"Host": "[::1]:1"}):
+        server.post(CHAT, SHORT, headers=headers)
+
+
+def test_cors_and_logging_when_asked_for(weft, model):
+    with serve(weft, model, "--ctx", 100, "--cors", "https://a.example/, https://b.example", "--log-prompts") as server:
+        asked = {"Origin": "https://a.example", "Access-Control-Request-Headers": "authorization"}
+        allowed = server.fetch(CHAT, method="OPTIONS", headers=asked)
+        assert (allowed.status, allowed.getheader("Access-Control-Allow-Headers")) == (204, "authorization")
+        answered = server.fetch(CHAT, SHORT, {"Origin": "https://b.example"})
+        assert answered.getheader("Access-Control-Allow-Origin") == "https://b.example"
+        assert server.fetch(CHAT, SHORT, {"Origin": "https://b.example.org"}).status == 403
+        assert "a secret" in server.next_line(" 200 ")
+
+
+def test_one_log_line_and_the_metrics(server):
+    server.wait_until_idle(), server.rest_of_log()
+    before = server.metric("generated_tokens_total"), server.metric("first_token_seconds_count")
+    server.post(CHAT, SHORT | ENDLESS | {"messages": SHORT["messages"]})
+    line = server.next_line()
+    assert (
+        re.search(rf"{CHAT} 200 \| prompt \d+, \d+ cached, .* \| reply 2, [\d.]+ tok/s", line) and "secret" not in line
+    )
+    server.wait_until_idle()
+    after = server.metric("generated_tokens_total"), server.metric("first_token_seconds_count")
+    assert after == (before[0] + 2, before[1] + 1)
+
+
+def test_wrong_routes_and_large_bodies(server):
+    assert [server.fetch(*call).status for call in (["/v1/embeddings", {}], [CHAT], ["/health", {}])] == [404, 405, 405]
+    assert server.fetch(CHAT, b"x", {"Content-Encoding": "gzip"}).status == 415
+    assert server.post("/v1/messages", b" " * (33 << 20), 413)["error"]["type"] == "request_too_large"
+    chunked = server.connect("/health")
+    chunked.getresponse().read()
+    chunked.request("POST", CHAT, (b" " * (1 << 20) for _ in range(33)))
+    assert chunked.getresponse().status == 413
+    chunked.close()
+
+
+@pytest.mark.parametrize(
+    "fields", [{"stream": True}, {}, {"messages": [user("X" * 190_000)]}], ids=["streamed", "whole", "prefill"]
+)
+def test_a_client_that_leaves_is_cancelled(server, fields):
+    server.wait_until_idle(), server.rest_of_log()
+    connection = server.connect(CHAT, ENDLESS | fields)
+    wait_until(lambda: server.metric("requests_in_flight"))
+    assert text_of(server.post(CHAT, SHORT)) is not None  # and nobody waits for it
+    connection.close()
+    assert "| left" in server.next_line(" 499 ")
+    server.wait_until_idle()
+
+
+def test_the_queue_is_bounded(server):
+    waiting = [server.connect(CHAT, ENDLESS) for _ in range(64)]
+    wait_until(lambda: server.metric("requests_in_flight") == 64)
+    refused = server.fetch(CHAT, SHORT)
+    assert (refused.status, refused.getheader("Retry-After")) == (429, "1")
+    server.post("/v1/messages/count_tokens", SHORT)
+    for connection in waiting:
+        connection.close()
+    server.wait_until_idle()
+    server.post(CHAT, SHORT)
+
+
+@pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGTERM])
+@pytest.mark.threads
+def test_a_signal_stops_it_cleanly(weft, model, how):
+    with serve(weft, model, "--ctx", 200_000) as server, socket.create_connection((server.host, server.port)):
+        connection = server.connect("/v1/messages", ENDLESS | {"stream": True})
+        response = connection.getresponse()
+        server.process.send_signal(how)
+        assert "event: error\n" in response.read().decode()[-200:]
+        connection.close()
+        assert server.process.wait(60) == 0
+
+
+def mixed_request(seed):
+    choice = random.Random(seed)
+    words = " ".join(choice.choices(["ab", "cd", "ef", "Z"], k=choice.randrange(1, 120)))
+    body = {"messages": [{"role": "system", "content": "shared " * 30}, user(words)], "seed": seed}
+    body |= {"max_tokens": choice.randrange(1, 40), "temperature": choice.choice([0, 0.8])}
+    return body | ({"response_format": {"type": "json_object"}} if seed % 3 == 0 else {})
+
+
+@pytest.mark.threads
+def test_a_reply_is_the_same_in_a_crowd(weft, model):
+    """The crowd wants several times the memory that there is, and some of it misbehaves."""
+
+    def ask(server, seed):
+        if seed % 10 == 1:
+            server.connect(CHAT, ENDLESS | {"stream": True}).close()
+        if seed % 10 == 2:
+            server.post(CHAT, json.dumps(mixed_request(seed)).encode()[:-seed], 400)
+        return text_of(server.post(CHAT, mixed_request(seed)))
+
+    with serve(weft, model, "--ctx", 500, "--cache-memory", "100K") as crowded:
+        with concurrent.futures.ThreadPoolExecutor(16) as pool:
+            together = list(pool.map(lambda seed: ask(crowded, seed), range(80)))
+        assert crowded.metric('requests_total{outcome="failed"}') == 0
+    with serve(weft, model, "--ctx", 500, "--draft", "none", "--cache-dir", "none") as quiet:
+        assert together == [text_of(quiet.post(CHAT, mixed_request(seed))) for seed in range(80)]
+    assert len(set(together)) > 50
+
+
+def test_run_with_a_schema(weft, model, tmp_path):
+    schema = {"type": "object", "properties": {"a_long_key_name": {"enum": ["the first thing", "the other thing"]}}}
+    schema |= {"required": ["a_long_key_name"], "additionalProperties": False}
+    saved = tmp_path / "my schema.json"
+    saved.write_text(json.dumps(schema, indent=1), "utf-16")
+    guessed = weft.json("run", model, "hi", "--schema", saved)
+    jsonschema.validate(json.loads(guessed["text"]), schema)
+    assert guessed["acceptance"]["forced"]["guessed"] > 0
+    assert (
+        weft.json("run", model, "hi", "--schema", json.dumps(schema), "--draft", "none")["tokens"] == guessed["tokens"]
+    )
+    assert "uniqueItems" in weft.refusal("run", model, "hi", "--schema", '{"uniqueItems": true}')
