@@ -56,7 +56,7 @@ typedef struct {
     bool layer_by_layer;      /* the weights need not fit in memory together, and the context is only a wish */
     bool observe;             /* every projection sums the squares of its inputs */
     int sequences;            /* that can hold fixed-size state at once, with no spare pages; 0: by `spare_bytes` */
-    uint64_t spare_bytes; /* for other conversations, beyond one context; 0: a share of what is free */
+    uint64_t spare_bytes;     /* for other conversations, beyond one context; 0: a share of what is free */
     bool q8_cache;            /* DeepSeek V4, whose cache is small and rounded already, ignores it */
 } model_options;
 
