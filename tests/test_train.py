@@ -16,11 +16,13 @@ pytest.importorskip("transformers", reason="the trainer is not installed: pip in
 import torch
 from weft_train import command
 from weft_train.acceptance import tokens_per_pass
-from weft_train.answers import Blocks, Text
-from weft_train.dflash import DFlash
+from weft_train.answers import Blocks
+from weft_train.dflash import DFlash, dflash_config
 from weft_train.layers import read_checkpoint
+from weft_train.start import start_linear
 from weft_train.target import Target
 from weft_train.weaver import Weaver
+from weft_train.writer import write
 
 
 def load(kind, folder):
@@ -69,29 +71,57 @@ def test_weft_computes_the_trainers_logits(weft, target):
 @pytest.mark.parametrize("name", ["dflash", "weaver"])
 def test_weft_gets_the_trainers_answers_and_tokens_per_pass(weft, target, name):
     prompts = target.tokenizer(mini.PROMPTS)["input_ids"]
-    answers = target.answer(prompts, [False] * len(prompts), 64)
+    texts = write(target, prompts, [False] * len(prompts), 64)
     replies = [mini.reply(weft, p, "--draft", mini.DRAFTS[name], "--tree", 16, "--chain") for p in mini.PROMPTS]
-    assert [reply["tokens"] for reply in replies] == answers
-    texts = [Text(torch.tensor(p + a), len(p)) for p, a in zip(prompts, answers, strict=True)]
+    assert [reply["tokens"] for reply in replies] == [text.tokens[text.n_prompt :].tolist() for text in texts]
     weaver = load(Weaver, mini.WEAVER) if name == "weaver" else None
     ours = tokens_per_pass(target, load(DFlash, mini.DFLASH), weaver, texts, 16)
     assert mini.tokens_per_pass(replies) == pytest.approx(ours, rel=0.02)
 
 
 def test_only_the_sampled_answers_differ(target):
-    greedy, sampled, again = target.answer([[5, 6, 7]] * 3, [False, True, False], 32)
+    texts = write(target, [[5, 6, 7]] * 3, [False, True, False], 32)
+    greedy, sampled, again = (text.tokens.tolist() for text in texts)
     assert greedy == again != sampled
+
+
+def test_kept_states_are_those_of_a_fresh_reading(target):
+    for text in write(target, [[5, 6, 7], [5, 6, 9, 10, 11, 12]], [True, False], 16, keep=True):
+        fresh = target.read(text.tokens[None, :-1].long())[0]
+        torch.testing.assert_close(text.states[:-1].float(), fresh, atol=0.01, rtol=0.01)
+
+
+def test_the_linear_start_guesses_before_any_step(target):
+    prompts = target.tokenizer(mini.PROMPTS)["input_ids"]
+    training = write(target, prompts * 8, [True] * 8 * len(prompts), 64, keep=True)
+    held_out = write(target, prompts, [False] * len(prompts), 64)
+    dflash = DFlash(dflash_config(target, 1, 2))
+    dflash.level_taps(target.split(training[0].states)[0])
+    assert tokens_per_pass(target, dflash, None, held_out, 64) < 1.05
+    start_linear(dflash, target, training)
+    dflash.fold_scale()
+    assert tokens_per_pass(target, dflash, None, held_out, 64) > 1.2
 
 
 @pytest.fixture
 def arguments(tmp_path):
     prompts = tmp_path / "my prompts.json"
     prompts.write_text(json.dumps(mini.PROMPTS))
-    return [str(prompts), "--out", str(tmp_path / "öut"), "--answer-tokens", "32", "--layers", "1", "--block", "4"]
+    return [str(prompts), "--out", str(tmp_path / "öut"), "--answer-tokens", "32", "--batch", "4", "--anchors", "16"]
 
 
 def test_an_interrupted_run_resumes_and_learns(weft, arguments, tmp_path, capsys):
-    arguments = [str(mini.TARGET), *arguments, "--raw", "--minutes", "0.2", "--answer-batch", "3"]
+    arguments = [
+        str(mini.TARGET),
+        *arguments,
+        "--raw",
+        "--minutes",
+        "0.2",
+        "--candidates",
+        "512",
+        "--answer-batch",
+        "3",
+    ]
     env = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
     with subprocess.Popen([sys.executable, "-m", "weft_train", *arguments], stderr=subprocess.PIPE, env=env) as first:
         assert any(line.startswith(b"dflash: step 1 ") for line in first.stderr)
@@ -114,8 +144,27 @@ def test_an_interrupted_run_resumes_and_learns(weft, arguments, tmp_path, capsys
 
 @pytest.mark.parametrize("name", ["llama", "qwen3", "qwen3-moe", "qwen35", "qwen35-moe"])
 def test_every_family_gets_drafters_that_weft_runs(weft, tiny, arguments, tmp_path, name):
-    command.main([str(tiny(name)), *arguments, "--minutes", "0.01"])
+    more = ["--layers", "2", "--state-gb", "0"] if "moe" in name else []
+    command.main([str(tiny(name)), *arguments, "--minutes", "0.01", *more])
     assert_same_logits(weft, tiny(name), tmp_path / "öut", list(range(20, 60)), [7, 30])
+
+
+def test_answers_stop_with_their_time(arguments, tmp_path):
+    for _ in range(2):
+        command.main(
+            [
+                str(mini.TARGET),
+                *arguments,
+                "--raw",
+                "--minutes",
+                "0.01",
+                "--answer-batch",
+                "2",
+                "--answer-minutes",
+                "1e-9",
+            ]
+        )
+        assert len(list((tmp_path / "öut" / "work" / "answers").iterdir())) == 2  # the held-out one, and one batch
 
 
 def test_late_refusals(arguments, tmp_path):

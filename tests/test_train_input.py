@@ -109,6 +109,8 @@ def test_resuming_needs_the_same_run(tmp_path):
     claim([user("a")], "--raw")
     claim([user("a")])  # nothing was done yet
     (tmp_path / "work" / "answers").mkdir()
-    claim([user("a")], "--batch", "1")
+    claim([user("a")], "--layers", "2")  # the answers serve any drafter
+    (tmp_path / "work" / "dflash.pt").touch()
+    claim([user("a")], "--layers", "2", "--batch", "1")
     with pytest.raises(Refusal, match="other prompts, --layers;"):
         claim([user("b")], "--layers", "5")

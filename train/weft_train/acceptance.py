@@ -2,11 +2,12 @@
 
 import torch
 
-from .answers import Blocks, Text
+from .answers import Blocks
 from .dflash import DFlash
 from .fit import mixed_precision
 from .target import Target
 from .weaver import Weaver
+from .writer import Text
 
 
 def right_guesses(target: Target, dflash: DFlash, weaver: Weaver | None, blocks: Blocks) -> list[int]:
@@ -27,12 +28,14 @@ def tokens_per_pass(target: Target, dflash: DFlash, weaver: Weaver | None, texts
     for text in texts:
         tokens, last = text.tokens[None].long().to(target.device), len(text.tokens) - 1
         lengths = torch.tensor([last + 1], device=target.device)
+        states = target.read(tokens) if text.states is None else text.states[None].to(target.device)
         anchor = text.n_prompt  # the prompt's pass gave this token
         n_tokens += last - anchor
         while anchor < last:
             first, end = anchor, min(anchor + at_once, last)
             anchors = torch.arange(first, end, device=target.device)[None]
-            gains = right_guesses(target, dflash, weaver, Blocks(tokens, lengths, anchors, dflash.config["block_size"]))
+            blocks = Blocks(tokens, lengths, anchors, dflash.config["block_size"], states)
+            gains = right_guesses(target, dflash, weaver, blocks)
             while anchor < end:
                 anchor += 1 + gains[anchor - first]
                 n_passes += 1

@@ -16,8 +16,9 @@ from .locate import locate_target
 from .prompts import Conversation, read_prompts
 from .report import Refusal, say
 
-# The rest may change on resuming, as after running out of memory.
-FIXED_OPTIONS = ("raw", "no_think", "prompt_tokens", "answer_tokens", "minutes", "layers", "block", "seed")
+# Each is fixed once its stage has left work behind. The rest may change on resuming, as after running out of memory.
+ANSWER_OPTIONS = ("raw", "no_think", "prompt_tokens", "answer_tokens", "seed")
+TRAINING_OPTIONS = ("minutes", "layers", "block")
 
 
 def whole(low: int, high: int = 1 << 30) -> Callable[[str], int]:
@@ -42,19 +43,28 @@ def parse_options(arguments: list[str] | None) -> argparse.Namespace:
     add("prompts", type=Path, help="JSON Lines, a JSON array, or plain text with a prompt on each line")
     add("--out", type=Path, required=True, help="the folder for the drafters and the work so far")
     add("--minutes", type=positive, default=60, help="of training, once the answers are written (60)")
+    add("--answer-minutes", type=positive, default=math.inf, help="the most for writing answers (no limit)")
     add("--raw", action="store_true", help="no chat template")
     add("--no-think", action="store_true", help="answers without reasoning")
     add("--prompt-tokens", type=whole(1), default=1024, help="longer prompts are left out (1024)")
     add("--answer-tokens", type=whole(2), default=256, help="the longest answer (256)")
-    add("--answer-batch", type=whole(1), default=32, help="answers written at once (32)")
-    add("--layers", type=whole(1, 64), default=3, help="DFlash's layers (3)")
-    add("--block", type=whole(2, 32), default=16, help="DFlash guesses one token fewer than this (16)")
-    add("--batch", type=whole(1), default=4, help="answers in a step (4)")
-    add("--anchors", type=whole(1), default=16, help="blocks from each answer in a step (16)")
+    add("--answer-batch", type=whole(1), default=64, help="answers written at once (64)")
+    add(
+        "--state-gb", type=whole(0), default=8, help="of disk for the target's states, which saves running it again (8)"
+    )
+    add("--layers", type=whole(1, 64), default=1, help="DFlash's layers (1)")
+    add("--block", type=whole(2, 32), default=4, help="DFlash guesses one token fewer than this (4)")
+    add("--batch", type=whole(1), default=8, help="answers in a step (8)")
+    add("--anchors", type=whole(1), default=64, help="blocks from each answer in a step (64)")
+    add("--candidates", type=whole(512), default=2048, help="tokens of the vocabulary that a step scores (2048)")
     add("--learning-rate", type=positive, help="at its peak (0.04 / sqrt of the target's width)")
     add("--device", choices=("auto", "cpu", "cuda"), default="auto")
     add("--seed", type=whole(0), default=0)
     return parser.parse_args(arguments)
+
+
+def flag(key: str) -> str:
+    return "--" + key.replace("_", "-")
 
 
 def claim_folder(options: argparse.Namespace, target: Path, prompts: list[Conversation]) -> None:
@@ -63,14 +73,15 @@ def claim_folder(options: argparse.Namespace, target: Path, prompts: list[Conver
     run = {
         "target": str(target.resolve()),
         "prompts": hashlib.sha256(json.dumps(prompts).encode()).hexdigest(),
-        **{"--" + key.replace("_", "-"): getattr(options, key) for key in FIXED_OPTIONS},
+        **{flag(key): getattr(options, key) for key in ANSWER_OPTIONS + TRAINING_OPTIONS},
     }
     if not record.exists():
         if options.out.exists() and any(options.out.iterdir()):
             raise Refusal(f"{options.out} is not empty; give --out a new folder")
     elif (record.parent / "answers").exists():  # until then there is no work to spoil
         earlier = json.loads(record.read_text("utf-8"))
-        if changed := [key for key in run if earlier.get(key) != run[key]]:
+        free = [] if (record.parent / "dflash.pt").exists() else [flag(key) for key in TRAINING_OPTIONS]
+        if changed := [key for key in run if earlier.get(key) != run[key] and key not in free]:
             raise Refusal(f"{options.out} was begun with other {', '.join(changed)}; repeat those, or use a new --out")
     write_json(record, run)
 

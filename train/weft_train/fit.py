@@ -17,6 +17,7 @@ WARM_UP_STEPS, DECAY_SHARE, WEIGHT_DECAY = 20, 0.6, 0.05
 def choose_device(name: str) -> torch.device:
     if name == "cuda" and not torch.cuda.is_available():
         raise Refusal("PyTorch sees no CUDA device; use --device cpu")
+    torch.set_flush_denormal(True)  # sharp softmaxes make many, and a CPU crawls over them
     torch.backends.cuda.enable_cudnn_sdp(False)  # it plans afresh for each length of text
     return torch.device("cuda" if name != "cpu" and torch.cuda.is_available() else "cpu")
 

@@ -3,20 +3,23 @@
 import random
 from argparse import Namespace
 from collections.abc import Callable
+from itertools import islice
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
 from .acceptance import tokens_per_pass
-from .answers import Blocks, Text, draw_blocks, write_answers
+from .answers import Blocks, Candidates, draw_blocks, endless, write_answers
 from .dflash import DFlash, dflash_config, dflash_loss
 from .fit import choose_device, fit
 from .layers import read_checkpoint, write_checkpoint
 from .prompts import Conversation
 from .report import Refusal, say
+from .start import start_linear
 from .target import Target
 from .weaver import Weaver, weaver_config, weaver_loss
+from .writer import Text
 
 DFLASH_SHARE = 0.6  # of the time
 MOST_HELD_OUT = 32
@@ -32,8 +35,7 @@ def prepare_texts(options: Namespace, target: Target, prompts: list[Conversation
     random.Random(options.seed).shuffle(encoded)
     n_held_out = max(1, min(MOST_HELD_OUT, len(encoded) // 20))
     say(f"{len(encoded)} prompts, {n_held_out} of them held out, on {target.device}")
-    folder = options.out / "work" / "answers"
-    texts = write_answers(target, encoded, n_held_out, options.answer_tokens, options.answer_batch, folder)
+    texts = write_answers(options, target, encoded, n_held_out)
     training = [text for text in texts[n_held_out:] if len(text.tokens) > text.n_prompt + 1]
     if not training:
         raise Refusal("the target ends every answer at once; check the prompts, and whether it needs --raw")
@@ -44,15 +46,18 @@ def train_both(options: Namespace, target: Target, prompts: list[Conversation]) 
     training, held_out = prepare_texts(options, target, prompts)
     rate = options.learning_rate or 0.04 / target.config.hidden_size**0.5
     at_once = options.batch * options.anchors
+    texts, candidates = endless(training), Candidates(training, len(target.head), options.candidates)
 
     def next_blocks() -> Blocks:
         # weft runs a shorter block when it wants a shallow tree.
         size = options.block if random.random() < 0.7 else random.randint(2, options.block)
-        return draw_blocks(random.choices(training, k=options.batch), options.anchors, size, target.device)
+        return draw_blocks(list(islice(texts, options.batch)), options.anchors, size, candidates, target.device)
 
     def train(name: str, model: DFlash | Weaver, next_loss: Callable[[], Tensor], share: float) -> None:
         say(f"{name}: {sum(p.numel() for p in model.parameters()):,} parameters")
         fit(model.to(target.device), next_loss, 60 * options.minutes * share, rate, options.out / "work" / f"{name}.pt")
+        if isinstance(model, DFlash):
+            model.fold_scale()
         write_checkpoint(options.out / name, model.config, model.state_dict())
         model.requires_grad_(False).load_state_dict(read_checkpoint(options.out / name)[1])  # as rounded
 
@@ -61,7 +66,12 @@ def train_both(options: Namespace, target: Target, prompts: list[Conversation]) 
         say(f"{name}: {figure:.2f} tokens per pass on the held-out prompts, as a greedy chain")
         return figure
 
-    dflash = DFlash(dflash_config(target, options.layers, options.block))
+    dflash = DFlash(dflash_config(target, options.layers, options.block)).to(target.device)
+    sample = [target.read(text.tokens[None].long().to(target.device))[0] for text in training[:4]]
+    dflash.level_taps(target.split(torch.cat(sample))[0])
+    lone_layer = options.layers == 1 and dflash.config["num_attention_heads"] > 1
+    if lone_layer and not (options.out / "work" / "dflash.pt").exists():
+        start_linear(dflash, target, training)
     train("dflash", dflash, lambda: dflash_loss(dflash, target, next_blocks()), DFLASH_SHARE)
     alone = measure("dflash", None)
     weaver = Weaver(weaver_config(dflash.config))

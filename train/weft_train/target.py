@@ -1,6 +1,5 @@
 """The frozen model that the drafters learn to guess for. transformers runs it."""
 
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -12,14 +11,6 @@ from torch import Tensor
 
 from .prompts import Conversation
 from .report import Refusal
-
-
-@dataclass
-class Reading:
-    """What the target made of some texts."""
-
-    taps: Tensor  # [texts, positions, taps * width]
-    final: Tensor  # [texts, positions, width], after the last norm
 
 
 class Target:
@@ -45,7 +36,10 @@ class Target:
         listed = model.generation_config.eos_token_id
         ends = {*(listed if isinstance(listed, list) else [listed]), self.tokenizer.eos_token_id}
         self.end_tokens: list[int] = sorted(ends - {None})
-        model.generation_config = transformers.GenerationConfig()  # without the model's penalties and filters
+        depth = self.config.num_hidden_layers
+        low, high = (1, depth - 3) if depth >= 8 else (0, max(depth - 2, 0))
+        self.taps: list[int] = sorted({round(low + i * (high - low) / 4) for i in range(5)})
+        self.state_width: int = (len(self.taps) + 1) * self.config.hidden_size
 
     def encode(self, prompts: list[Conversation], raw: bool, no_think: bool) -> list[list[int]]:
         if raw:
@@ -58,34 +52,18 @@ class Target:
         except TemplateError as error:
             raise Refusal(f"the target's chat template rejects a prompt: {error}") from None
 
-    def answer(self, prompts: list[list[int]], sampled: list[bool], most: int) -> list[list[int]]:
-        """Each answer is greedy, or sampled at temperature 1. It includes its end token."""
-        width = max(map(len, prompts))
-        padded = torch.tensor([[-1] * (width - len(p)) + p for p in prompts], device=self.device)
-        noisy = torch.tensor(sampled, device=self.device)[:, None]
-
-        def add_noise(_tokens: Tensor, logits: Tensor) -> Tensor:
-            return logits - noisy * torch.empty_like(logits).exponential_().clamp(min=1e-20).log()
-
-        texts = self.model.generate(
-            padded.clamp(min=0),
-            attention_mask=(padded >= 0).long(),
-            max_new_tokens=most,
-            do_sample=False,
-            logits_processor=[add_noise],
-            eos_token_id=self.end_tokens or None,
-            pad_token_id=0,
-        )
-        answers = texts[:, width:].tolist()
-        return [a[: min((a.index(end) + 1 for end in self.end_tokens if end in a), default=most)] for a in answers]
-
-    def read(self, tokens: Tensor, layers: list[int]) -> Reading:
+    def read(self, tokens: Tensor, cache: Any = None) -> Tensor:
+        """[texts, positions, state_width]: the outputs of the tapped layers, then that of the last norm."""
         taps: list[Tensor] = []
         body = self.model.get_decoder()
-        hooks = [body.layers[i].register_forward_hook(lambda _layer, _in, out: taps.append(out)) for i in layers]
+        hooks = [body.layers[i].register_forward_hook(lambda _layer, _in, out: taps.append(out)) for i in self.taps]
         try:
-            final = body(tokens, use_cache=False).last_hidden_state
+            final = body(tokens, cache=cache, use_cache=cache is not None).last_hidden_state
         finally:
             for hook in hooks:
                 hook.remove()
-        return Reading(torch.cat(taps, -1), final)
+        return torch.cat([*taps, final], -1)
+
+    def split(self, states: Tensor) -> tuple[Tensor, Tensor]:
+        """The taps, and the final states."""
+        return states[..., : -self.config.hidden_size], states[..., -self.config.hidden_size :]

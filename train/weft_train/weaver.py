@@ -66,14 +66,14 @@ class Weaver(nn.Module):
             x = layer(x, rope)
         queries = self.lm_head_query_in(self.out_norm(x[:, blocks.size :])).unflatten(0, blocks.anchors.shape)
         logits, pool = draft.logits.topk(self.config["candidate_pool_size"], sorted=False)
-        return pool, logits.float() + (queries @ target.head.T).gather(-1, pool)
+        return pool, logits.float() + (queries @ draft.head.T).gather(-1, pool)
 
 
 def weaver_loss(weaver: Weaver, dflash: DFlash, target: Target, blocks: Blocks) -> Tensor:
     """Moves from KL divergence to total variation, which is the rate of rejection, as the two draw close."""
     draft = dflash(target, blocks)
     pool, scores = weaver(target, blocks, draft)
-    log_p, log_q = target_logits(target, blocks, draft).gather(-1, pool).log_softmax(-1), scores.log_softmax(-1)
+    log_p, log_q = target_logits(blocks, draft).gather(-1, pool).log_softmax(-1), scores.log_softmax(-1)
     p, q = log_p.exp(), log_q.exp()
     variation = (p - q).abs().sum(-1) / 2
     mix = torch.exp(-2 * (1 - variation.detach()))
@@ -81,7 +81,9 @@ def weaver_loss(weaver: Weaver, dflash: DFlash, target: Target, blocks: Blocks) 
     losses = mix * (p * (log_p - log_q)).sum(-1) + (1 - mix) * variation - 0.1 * best
 
     # Each depth counts by the chance that speculative sampling reaches it.
-    chosen = pool == blocks.take(blocks.tokens)[..., 1:, None]
+    chosen = (pool if blocks.candidates is None else blocks.candidates[pool]) == blocks.take(blocks.tokens)[
+        ..., 1:, None
+    ]
     accepted = (chosen * (log_q.detach() - log_p).clamp(max=0).exp()).sum(-1)
     weights = blocks.known * functional.pad(accepted[..., :-1], (1, 0), value=1).cumprod(-1)
     return (weights * losses).sum() / weights.sum().clamp(min=1)
