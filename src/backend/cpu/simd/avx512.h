@@ -25,6 +25,10 @@ INLINE floats f_load_halves(const void *at) { return _mm512_cvtph_ps(_mm256_load
 INLINE void f_store_halves(void *at, floats x) {
     _mm256_storeu_si256(at, _mm512_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT));
 }
+INLINE ints i_gather_by_bytes(const uint32_t *table, const uint8_t *lanes, int byte) {
+    return i_gather(table, _mm512_srli_epi32(_mm512_loadu_si512(lanes), 8 * (unsigned)byte) & _mm512_set1_epi32(255));
+}
+
 INLINE void i_store_bytes(void *at, ints x) { _mm_storeu_si128(at, _mm512_cvtsepi32_epi8(x)); }
 
 /* Sixteen bytes at `at` of rows 0, 4, ... */

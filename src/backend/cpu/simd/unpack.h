@@ -264,17 +264,20 @@ INLINE ints lane_bits(ints x, int first, int count) {
 }
 
 /* Seven signs, each in the lowest bit of its column's nibble. The product's four copies do not overlap. */
-INLINE ints seven_signs(ints x, int first) {
-    return i_multiply(lane_bits(x, first, 7), i_all(0x00204081)) & i_all(0x01111111);
-}
+INLINE ints seven_signs(ints x, int first) { return i_times(lane_bits(x, first, 7), 0x00204081) & i_all(0x01111111); }
 
 /* The top nibble of this product is the sum of all nibbles. */
 INLINE ints even_signs(ints x, int first) {
     ints seven = seven_signs(x, first);
-    return seven | (i_multiply(seven, i_all(0x11111111)) & i_all(0x10000000));
+    return seven | (i_times(seven, 0x11111111) & i_all(0x10000000));
 }
 
 INLINE ints eight_signs(ints x, int first) { return seven_signs(x, first) | i_left(lane_bits(x, first + 7, 1), 28); }
+
+/* The entries for the byte at `at`, within a field that begins at byte 2 of the block. */
+INLINE ints grid_entries(unpacking u, const uint32_t *grid, int at) {
+    return i_gather_by_bytes(grid, u.block + (at - (at - 2) % 4) * PANEL_ROWS + 4 * u.first, (at - 2) % 4);
+}
 
 INLINE void put_eight(unpacking u, int col, ints nibbles, const uint8_t *codes) {
     EACH (nibble, 2) put_codes(u, col + 4 * nibble, byte_look_up(i_repeat(codes), byte_bits(nibbles, 4 * nibble, 4)));
@@ -287,11 +290,11 @@ INLINE floats odd_scale(floats scale, ints x, int first) {
 INLINE void unpack_iq2_xxs(unpacking u) {
     floats scale = field_half(u, 0) * 0.125f;
     EACH (part, 8) {
-        ints indices = field_word(u, 2 + 8 * part), signs = field_word(u, 6 + 8 * part);
+        ints signs = field_word(u, 6 + 8 * part);
         put_centred(u, 32, 32 * part, odd_scale(scale, signs, 28), IQ2_ZERO);
         EACH (i, 4)
-            put_eight(u, 32 * part + 8 * i,
-                      i_gather(iq2_xxs_grid, lane_bits(indices, 8 * i, 8)) | even_signs(signs, 7 * i), iq2_codes);
+            put_eight(u, 32 * part + 8 * i, grid_entries(u, iq2_xxs_grid, 2 + 8 * part + i) | even_signs(signs, 7 * i),
+                      iq2_codes);
     }
 }
 
@@ -328,8 +331,8 @@ INLINE void unpack_iq3_xxs(unpacking u) {
         ints signs = field_word(u, 66 + 4 * part);
         put_centred(u, 32, 32 * part, odd_scale(scale, signs, 28), IQ3_XXS_ZERO);
         EACH (i, 4) {
-            ints indices = field_word(u, 2 + 8 * part + i / 2 * 4), nibbles = even_signs(signs, 7 * i);
-            EACH (k, 2) nibbles |= i_left(i_gather(iq3_xxs_grid, lane_bits(indices, i % 2 * 16 + 8 * k, 8)), 4 * k);
+            ints nibbles = even_signs(signs, 7 * i);
+            EACH (k, 2) nibbles |= i_left(grid_entries(u, iq3_xxs_grid, 2 + 8 * part + 2 * i + k), 4 * k);
             put_eight(u, 32 * part + 8 * i, nibbles, iq3_xxs_codes);
         }
     }

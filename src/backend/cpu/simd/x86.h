@@ -30,7 +30,11 @@ INLINE ints i_all(int32_t x) { return X86(set1_epi32)(x); }
 INLINE ints i_load(const void *at) { return X86_BITS(loadu)(at); }
 INLINE void i_store(void *at, ints x) { X86_BITS(storeu)(at, x); }
 INLINE ints i_add(ints a, ints b) { return X86(add_epi32)(a, b); }
-INLINE ints i_multiply(ints a, ints b) { return X86(mullo_epi32)(a, b); }
+INLINE ints i_times(ints x, int32_t factor) {
+    ints hidden = i_all(factor);
+    __asm__("" : "+v"(hidden)); /* or GCC makes it shifts and sums */
+    return X86(mullo_epi32)(x, hidden);
+}
 INLINE ints i_left(ints x, int bits) { return X86(slli_epi32)(x, bits); }
 INLINE ints i_right(ints x, int bits) { return X86(srli_epi32)(x, bits); }
 
