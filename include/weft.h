@@ -66,6 +66,7 @@ typedef struct {
     const char *cache_dir; /* where computed prompts are kept, and so their text; NULL: under WEFT_HOME; or "none" */
     uint64_t cache_size;   /* bytes of that folder; 0: 10 GB */
     uint64_t cache_memory; /* bytes for other conversations, beyond one context; 0: a share of what is free */
+    uint64_t memory;       /* the most bytes to use; 0: what is available. Experts that do not fit are read as needed */
 } weft_load_options;
 
 /* Loads a Hugging Face name ("owner/name", or "owner/name:Q4_K_M" for a GGUF), a folder or a GGUF file, downloading and
@@ -87,6 +88,9 @@ typedef struct {
     uint64_t weight_bytes;
     const char *draft; /* "none", "lookup", "mtp", or the drafter's name */
     bool template_has_tools;
+    /* If the experts do not all fit: the room for them, and totals since loading. A pass uses an expert once. */
+    uint64_t expert_cache_bytes, expert_uses, expert_misses, expert_read_bytes;
+    double expert_read_seconds;
 } weft_model_info;
 
 void weft_model_describe(const weft_model *model, weft_model_info *info);

@@ -20,14 +20,14 @@ CONFIG |= {"q_lora_rank": 1024, "o_groups": 8, "o_lora_rank": 1024, "index_n_hea
 CONFIG |= {"n_routed_experts": 256, "num_experts_per_tok": 6, "moe_intermediate_size": 2048, "swiglu_limit": 10.0}
 CONFIG |= {"max_position_embeddings": 2**20}
 CONFIG["rope_scaling"] |= {"original_max_position_embeddings": 65536}
-DISTINCT_ROWS = 2048  # of a larger matrix, which repeats them
+DISTINCT_ROWS = 2053  # which a larger tensor repeats; a prime, so that no two experts are alike
 
 
-def pieces(tensor):
+def pieces(tensor, config):
     """Its name, its start as a Tensor of the whole shape, and how many bytes the whole has."""
     name = tiny_deepseek.gguf_name(tensor.name.replace("experts.0.", "experts."), "")
-    shape = (CONFIG["n_routed_experts"], *tensor.shape) if tensor.routed else tensor.shape
-    some = (min(tensor.shape[0], DISTINCT_ROWS), *tensor.shape[1:]) if len(shape) > 1 else shape
+    shape = (config["n_routed_experts"], *tensor.shape) if tensor.routed else tensor.shape
+    some = (min(math.prod(shape[:-1]), DISTINCT_ROWS), *tensor.shape[1:]) if len(shape) > 1 else shape
     if tensor.choices:
         order = tiny_models.random_bits(name, some[0] * tensor.choices).reshape(some[0], -1).argsort(axis=1)
         array = order[:, : some[1]].astype(np.int32)
@@ -40,7 +40,7 @@ def pieces(tensor):
 
 def write(file, config):
     listed = [t for t in tiny_families.deepseek4(tiny_models.Model(config)) if not t.name.startswith("mtp.")]
-    parts = [pieces(tensor) for tensor in listed if not tensor.routed or ".experts.0." in tensor.name]
+    parts = [pieces(tensor, config) for tensor in listed if not tensor.routed or ".experts.0." in tensor.name]
     padded = [size + -size % tiny_gguf.ALIGNMENT for _, _, size in parts]
     places = {name: replace(start, data=b"", offset=sum(padded[:i])) for i, (name, start, _) in enumerate(parts)}
     with file.open("wb") as out:

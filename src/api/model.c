@@ -59,10 +59,12 @@ static bool load(weft_model *m, const char *name, const weft_load_options *optio
     m->chat_format = m->tokenizer ? chat_format_load(m->opened.files, err) : NULL;
     if (!m->chat_format || !read_generation_config(m, err)) return false;
     path folder = cache_folder_path(options->cache_dir);
-    if (folder.text[0] && !(m->disk = cache_folder_open(folder.text, options->cache_size, &m->opened))) return FAIL_MEMORY(err);
-    engine_options how = {tokenizer_size(m->tokenizer), &m->end_tokens, opened_guesses(&m->opened), m->disk, options->serving};
+    if (folder.text[0] && !(m->disk = cache_folder_open(folder.text, options->cache_size, &m->opened)))
+        return FAIL_MEMORY(err);
+    engine_options how = {tokenizer_size(m->tokenizer), &m->end_tokens, opened_guesses(&m->opened), m->disk,
+                          options->serving};
     m->engine = engine_new(m->opened.model, &how, err);
-return m->engine;
+    return m->engine;
 }
 
 weft_model *weft_model_load(const char *name, const weft_load_options *options, weft_error *err) {
@@ -71,7 +73,7 @@ weft_model *weft_model_load(const char *name, const weft_load_options *options, 
     weft_model *m = calloc(1, sizeof *m);
     if (!m) return NULL_MEMORY(err);
     pthread_mutex_init(&m->trie_lock, NULL);
-if (load(m, name, &ours, err)) return m;
+    if (load(m, name, &ours, err)) return m;
     weft_model_free(m);
     return NULL;
 }
@@ -79,9 +81,9 @@ if (load(m, name, &ours, err)) return m;
 void weft_model_free(weft_model *m) {
     if (!m) return;
     engine_free(m->engine);
-cache_folder_close(m->disk);
-vocabulary_trie_free(m->trie);
-pthread_mutex_destroy(&m->trie_lock);
+    cache_folder_close(m->disk);
+    vocabulary_trie_free(m->trie);
+    pthread_mutex_destroy(&m->trie_lock);
     chat_format_free(m->chat_format);
     tokenizer_free(m->tokenizer);
     token_list_free(&m->end_tokens);
@@ -99,7 +101,14 @@ void weft_model_describe(const weft_model *m, weft_model_info *info) {
                             .vocabulary = core->shape.vocabulary,
                             .has_chat_template = chat_format_has_template(m->chat_format),
                             .weight_bytes = core->weight_bytes,
-                            .draft = m->opened.draft.text, .template_has_tools = chat_format_has_tools(m->chat_format)};
+                            .draft = m->opened.draft.text,
+                            .template_has_tools = chat_format_has_tools(m->chat_format)};
+    if (core->n_cached_experts) {
+        expert_totals totals = core->backend->count_experts(core->backend);
+        ours.expert_cache_bytes = (uint64_t)core->n_cached_experts * core->expert_bytes;
+        ours.expert_uses = totals.uses, ours.expert_misses = totals.misses;
+        ours.expert_read_bytes = totals.read_bytes, ours.expert_read_seconds = totals.read_seconds;
+    }
     struct_export(info, &ours, sizeof ours);
 }
 

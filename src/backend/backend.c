@@ -26,7 +26,8 @@ bool backend_check_feature(const backend *b, int wanted, weft_error *err) {
     static const char *const names[N_FEATURES] = {[FEATURE_LATENT_ATTENTION] = "DeepSeek V4's attention",
                                                   [FEATURE_STREAMS] = "hyper-connections",
                                                   [FEATURE_ROOT_SCORES] = "DeepSeek V4's routing",
-                                                  [FEATURE_Q8_CACHE] = "a cache in q8"};
+                                                  [FEATURE_Q8_CACHE] = "a cache in q8",
+                                                  [FEATURE_EXPERT_CACHE] = "a model larger than memory"};
     _Static_assert(N_FEATURES <= 64, "a bit for each");
     bool type = wanted < N_WEIGHT_TYPES;
     return !(b->lacks & feature_bit(wanted)) ||

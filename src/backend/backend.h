@@ -2,7 +2,7 @@
 #pragma once
 
 #include "backend/ops.h"
-#include "base/error.h"
+#include "base/file.h"
 
 typedef struct backend backend;
 
@@ -12,10 +12,26 @@ typedef enum {
     FEATURE_STREAMS,
     FEATURE_ROOT_SCORES, /* the fields of op_experts from total_weight on */
     FEATURE_Q8_CACHE,
+    FEATURE_EXPERT_CACHE,
     N_FEATURES,
 } feature;
 
 static inline uint64_t feature_bit(int wanted) { return (uint64_t)1 << wanted; }
+
+/* Room for some of a model's routed experts. The others stay in the files into whose mappings they were placed. */
+typedef struct {
+    const mapping *files;
+    const char *const *names;
+    size_t n_files;
+    uint64_t slot_bytes; /* the most cached_expert_bytes() of any */
+    int n_slots;
+} expert_cache_plan;
+
+/* An expert counts once for each pass that uses it. */
+typedef struct {
+    uint64_t uses, misses, read_bytes;
+    double read_seconds; /* while any read was under way */
+} expert_totals;
 
 struct backend {
     char name[64];
@@ -41,6 +57,10 @@ struct backend {
     uint64_t (*available_memory)(backend *b);
     /* Reads the buffer once as fast as the device can, for the roofline. Returns the seconds taken. */
     double (*time_reading)(backend *b, buffer *from, uint64_t size);
+    /* Replaces the expert cache; with no slots there is none. If a file cannot be read later, every `read` fails. */
+    bool (*cache_experts)(backend *b, const expert_cache_plan *plan, weft_error *err);
+    /* While there is one, any thread may call this. */
+    expert_totals (*count_experts)(backend *b);
 
 #define DECLARE_OP(op) void (*(op))(backend * b, const op_##op *arguments);
     FOR_EACH_OP(DECLARE_OP)

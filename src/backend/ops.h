@@ -47,6 +47,10 @@ static inline uint64_t matrix_row_bytes(const matrix *m) {
     return m->type == WEIGHT_FP4 && m->by_rows ? (uint64_t)m->cols / 2 : weight_row_bytes(m->type, m->cols);
 }
 
+static inline uint64_t matrix_bytes(const matrix *m) {
+    return m->by_rows ? matrix_row_bytes(m) * (uint64_t)m->rows : weight_matrix_bytes(m->type, m->rows, m->cols);
+}
+
 /* Inputs made ready for matrices of any type. */
 typedef struct {
     int32_t n_rows, cols;
@@ -320,6 +324,7 @@ typedef struct {
     matrix gate, up, down;
     buffer *channel_scales; /* of down's input; may be NULL */
     buffer *squares;        /* if set, op_sum_squares on down's input */
+    int32_t place;          /* starts as 0, and is then the backend's own */
 } expert;
 
 /* For each row: choose the n_chosen experts with the largest router logits (the lower number on a tie), then
@@ -335,6 +340,7 @@ typedef struct {
     bool only_q4;
     buffer *work; /* of expert_work_bytes() */
     buffer *out;
+    bool cached; /* the routed experts come through the backend's expert cache */
 
     /* With a `total_weight`, an expert's score is sqrt(softplus(logit)) instead. The weights are the chosen ones'
      * scores, scaled to that sum, and a shared expert has the weight 1. */
@@ -344,6 +350,16 @@ typedef struct {
     buffer *rows;          /* batch_row, for their tokens */
     float limit;           /* as in op_gated */
 } op_experts;
+
+enum { DISK_BLOCK = 4096 };
+
+/* The room that an expert takes in a cache, where each of its tensors is read in whole blocks. */
+static inline uint64_t cached_expert_bytes(const expert *e) {
+    const matrix *all[] = {&e->gate, &e->up, &e->down};
+    uint64_t sum = 0;
+    for (size_t i = 0; i < COUNT_OF(all); i++) sum += weight_matrix_bytes(all[i]->type, all[i]->rows, all[i]->cols);
+    return ROUND_UP(sum, DISK_BLOCK) + 2 * COUNT_OF(all) * 2 * DISK_BLOCK;
+}
 
 static inline uint64_t expert_work_bytes(int n_experts, int n_chosen, int hidden, int widest) {
     int uses = MAX_PASS_ROWS * (n_chosen + 1), padded = uses + 16 * MIN(n_experts + 1, uses);

@@ -128,3 +128,12 @@ void system_forget_mapped(const void *data, size_t size) {
     size_t lead = (uintptr_t)data % (size_t)sysconf(_SC_PAGESIZE);
     madvise((char *)data - lead, size + lead, MADV_DONTNEED);
 }
+
+void system_touch_mapped(const void *data, size_t size) {
+#ifdef MADV_POPULATE_READ
+    size_t lead = (uintptr_t)data % (size_t)sysconf(_SC_PAGESIZE);
+    madvise((char *)data - lead, size + lead, MADV_POPULATE_READ);
+#else
+    (void)data, (void)size;
+#endif
+}

@@ -28,3 +28,5 @@ void system_release(void *memory, size_t size);
 
 /* Drops part of a mapped file from this process's resident memory. Reading it again still works. */
 void system_forget_mapped(const void *data, size_t size);
+/* Maps all of its pages now. Prefetching skips a page that has never been touched. */
+void system_touch_mapped(const void *data, size_t size);

@@ -26,6 +26,7 @@ static const struct {
     [OPTION_DEVICE] = {"device", "auto|cpu|cuda", TEXT, 0, 0, "where to compute (auto)"},
     [OPTION_CTX] = {"ctx", "N", WHOLE, 1, MAX_CONTEXT, "tokens of context (the most that fits)"},
     [OPTION_KV] = {"kv", "f16|q8", TEXT, 0, 0, "how to store the context (f16); q8 halves it"},
+    [OPTION_MEMORY] = {"memory", "SIZE", SIZE, 1e6, 1e18, "the most to use, such as 24G; experts beyond it stay on disk"},
     [OPTION_DRAFT] = {"draft", "SOURCE", TEXT, 0, 0, "of guesses: auto, none, lookup, mtp or MODEL[,WEAVER]"},
     [OPTION_TREE] = {"tree", "N", WHOLE, 1, MAX_PASS_ROWS, "trees of N nodes from that source alone (as many as pay)"},
     [OPTION_CHAIN] = {"chain", "", FLAG, 0, 0, "trees without branches"},
@@ -153,6 +154,7 @@ weft_load_options load_options(const arguments *a) {
                                .tree = option_int(a, OPTION_TREE, 0),
                                .chain = a->text[OPTION_CHAIN],
                                .kv = a->text[OPTION_KV],
+                               .memory = (uint64_t)option_number(a, OPTION_MEMORY, 0),
                                .cache_dir = a->text[OPTION_CACHE_DIR],
                                .cache_size = (uint64_t)option_number(a, OPTION_CACHE_SIZE, 0),
                                .cache_memory = (uint64_t)option_number(a, OPTION_CACHE_MEMORY, 0)};

@@ -12,6 +12,7 @@ typedef enum {
     OPTION_DEVICE,
     OPTION_CTX,
     OPTION_KV,
+    OPTION_MEMORY,
     OPTION_DRAFT,
     OPTION_TREE,
     OPTION_CHAIN,

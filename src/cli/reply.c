@@ -16,6 +16,7 @@ typedef struct {
     uint64_t seed;
     double first_token_seconds;
     bool colour_passes;
+    weft_model_info before, after;
 } outcome;
 
 weft_generate_options generate_options(const weft_model *model, const arguments *a) {
@@ -101,9 +102,16 @@ static bool report(const outcome *out, bool as_json, weft_error *err) {
     double per_pass = u->decode_passes ? (double)u->decoded / (double)u->decode_passes : 1;
     double bandwidth = rate((double)u->decode_bytes / 1e9, u->decode_seconds);
     if (u->finish == WEFT_FINISH_CONTEXT) remark("the reply ends here because the context is full");
-    remark("first token %.2f s | prefill %zu at %.0f tok/s | decode %zu at %.1f tok/s | %.2f tok/pass | %.1f GB/s | %s",
-           out->first_token_seconds, computed, prefill, out->tokens.count, decode, per_pass, bandwidth,
-           human_bytes(system_peak_memory()).text);
+    const weft_model_info *before = &out->before, *after = &out->after;
+    double hits = 1 - rate((double)(after->expert_misses - before->expert_misses),
+                           (double)(after->expert_uses - before->expert_uses));
+    double disk = rate((double)(after->expert_read_bytes - before->expert_read_bytes) / 1e9,
+                       after->expert_read_seconds - before->expert_read_seconds);
+    path experts = path_format(" | experts %.0f%% cached, the rest at %.1f GB/s", 100 * hits, disk);
+    remark(
+        "first token %.2f s | prefill %zu at %.0f tok/s | decode %zu at %.1f tok/s | %.2f tok/pass | %.1f GB/s | %s%s",
+        out->first_token_seconds, computed, prefill, out->tokens.count, decode, per_pass, bandwidth,
+        human_bytes(system_peak_memory()).text, after->expert_cache_bytes ? experts.text : "");
     if (!as_json) return true;
     bytes r = {0};
     report_key(&r, "text");
@@ -124,6 +132,8 @@ static bool report(const outcome *out, bool as_json, weft_error *err) {
     report_sources(&r, u);
     report_number(&r, "decode_gb_s", bandwidth);
     report_number(&r, "peak_memory_bytes", (double)system_peak_memory());
+    if (after->expert_cache_bytes)
+        report_number(&r, "expert_hit_rate", hits), report_number(&r, "expert_read_gb_s", disk);
     return report_print(&r, err);
 }
 
@@ -134,9 +144,12 @@ bool reply_to(weft_model *model, const int32_t *prompt, size_t count, const argu
     outcome out = {.last.size = sizeof out.last, .text = text, .prompt_tokens = count, .seed = options.seed};
     bool as_json = a->text[OPTION_JSON];
     out.colour_passes = a->text[OPTION_SHOW_DRAFT];
+    out.before.size = out.after.size = sizeof out.before;
+    weft_model_describe(model, &out.before);
     weft_request *request = weft_submit(model, prompt, count, &options, err);
     bool ok = request && follow(request, !as_json, since, &out, err);
     if (request && !as_json && !ends_line(text)) print_model_text(stdout, "\n", 1, NULL);
+    weft_model_describe(model, &out.after);
     ok = ok && report(&out, as_json, err);
     weft_request_free(request);
     bytes_free(&out.reasoning);

@@ -7,14 +7,18 @@
 #include <string.h>
 #include <sys/mman.h>
 
-static bool make_room_for_file(checkpoint *c) {
+static bool make_room_for_file(checkpoint *c, const char *name) {
     mapping *files = realloc(c->files, (c->n_files + 1) * sizeof *files);
     if (files) c->files = files;
-    return files;
+    const char **names = files ? realloc(c->file_names, (c->n_files + 1) * sizeof *names) : NULL;
+    if (!names) return false;
+    c->file_names = names;
+    names[c->n_files] = name ? arena_copy(&c->memory, name, strlen(name)) : NULL;
+    return !name || names[c->n_files];
 }
 
 bool checkpoint_map(checkpoint *c, const char *name, mapping *out, weft_error *err) {
-    if (!make_room_for_file(c)) return FAIL_MEMORY(err);
+    if (!make_room_for_file(c, name)) return FAIL_MEMORY(err);
     if (!file_map(out, name, err)) return false;
     c->files[c->n_files++] = *out;
     return file_check_not_placeholder(name, out->data, out->size, err);
@@ -22,7 +26,7 @@ bool checkpoint_map(checkpoint *c, const char *name, mapping *out, weft_error *e
 
 /* Shared, because private pages would be lost to system_forget_mapped. */
 void *checkpoint_reserve(checkpoint *c, size_t size) {
-    if (!make_room_for_file(c)) return NULL;
+    if (!make_room_for_file(c, NULL)) return NULL;
     void *data = mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
     if (data == MAP_FAILED) return NULL;
     c->files[c->n_files++] = (mapping){data, size};
@@ -91,6 +95,7 @@ void checkpoint_close(checkpoint *c) {
     if (!c) return;
     for (size_t i = 0; i < c->n_files; i++) file_unmap(&c->files[i]);
     free(c->files);
+    free(c->file_names);
     free(c->tensors);
     arena_free(&c->memory);
     free(c);

@@ -27,6 +27,7 @@ typedef struct {
     tensor *tensors;      /* sorted by name; none when a config file was opened on its own */
     size_t n_tensors;
     mapping *files;
+    const char **file_names; /* NULL for memory that is no file */
     size_t n_files;
     arena memory;
 } checkpoint;

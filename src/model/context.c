@@ -1,4 +1,4 @@
-/* Dividing memory between weights, contexts and fixed-size state. */
+/* Dividing memory between weights, contexts, fixed-size state and cached experts. */
 #include "base/progress.h"
 #include "model/loader.h"
 
@@ -7,14 +7,19 @@
 enum { FEWEST_STATES = 3 /* a conversation, its snapshot and a copy under way */, MOST_STATES = 64 };
 enum { MOST_SPARE_CONTEXTS = 3 };
 static const uint64_t MOST_SPARE_BYTES = 4e9; /* unless more is asked for */
-enum { PROVISIONAL_CONTEXT = 512 };          /* whatever was asked for, since a drafter may be calibrated in it */
+enum { PROVISIONAL_CONTEXT = 512 };           /* whatever was asked for, since a drafter may be calibrated in it */
+enum {
+    USEFUL_CONTEXT = 4096, /* if less would fit beside all the experts, they are cached */
+    FEWEST_CACHED = 2 * MAX_CHOICES,
+    CONTEXT_SHARE = 8, /* a cache leaves one part in so many of the free memory to contexts */
+};
 static const uint64_t WORKING_BYTES = 100e6; /* for a pass's activations, the tokenizer and the program */
 
 typedef struct {
     model *const *models;
     int count;
     uint64_t available, fixed; /* the second is what they need of it with no context and no state */
-    int context, n_states, spare_pages;
+    int context, n_states, spare_pages, n_cached;
 } division;
 
 /* Beyond the context's own: room for guesses at its end, and for one page that is copied. */
@@ -44,9 +49,27 @@ static void set_aside_spare(division *d, const model_options *options) {
     for (int i = 0; i < d->count; i++)
         page += d->models[i]->pools.pages.page_bytes, state += d->models[i]->pools.states.page_bytes;
     uint64_t states = state ? MIN(spare / 2 / state, (uint64_t)(MOST_STATES - d->n_states)) : 0;
-    uint64_t most_pages = options->spare_bytes ? MAX_CONTEXT / PAGE_TOKENS : MOST_SPARE_CONTEXTS * pages_for(d->context);
+    uint64_t most_pages =
+        options->spare_bytes ? MAX_CONTEXT / PAGE_TOKENS : MOST_SPARE_CONTEXTS * pages_for(d->context);
     d->n_states += (int)states;
     d->spare_pages = page ? (int)MIN((spare - states * state) / page, most_pages) : 0;
+}
+
+/* Decides whether to cache experts, and how many. What is fixed then includes the cache in place of them all. */
+static void set_aside_cache(division *d, const model_options *options) {
+    const model *m = d->models[0];
+    uint64_t buffers = 0, smallest = FEWEST_CACHED * m->expert_bytes;
+    for (int i = 0; i < d->count; i++) buffers += d->models[i]->buffer_bytes;
+    /* Few passes use all of the buffers, so they count only where there is a limit to keep or a cache to fill. */
+    bool counted = m->memory_limited && m->backend->lazy_memory;
+    if (counted) d->fixed += buffers;
+    int context = options->context ? d->context : MIN(d->context, USEFUL_CONTEXT);
+    if (!m->may_cache_experts || m->routed_bytes <= smallest || needed(d, context, d->n_states) <= d->available) return;
+    d->fixed = d->fixed - m->routed_bytes + smallest + (counted ? 0 : buffers);
+    uint64_t room = d->available - MIN(d->available, needed(d, context, d->n_states) + options->spare_bytes);
+    uint64_t more = (room - room / CONTEXT_SHARE) / m->expert_bytes;
+    d->n_cached = FEWEST_CACHED + (int)more;
+    d->fixed += more * m->expert_bytes;
 }
 
 static bool divide(division *d, const model_options *options, weft_error *err) {
@@ -57,10 +80,12 @@ static bool divide(division *d, const model_options *options, weft_error *err) {
     if (options->context < 0 || options->context > m->shape.max_context)
         return FAIL(err, WEFT_ERR_CONTEXT, "a context of %d tokens is outside this model's range of 1 to %d",
                     options->context, m->shape.max_context);
+    set_aside_cache(d, options);
     int fits = longest_context(d, d->available);
-if (!fits)
-        return FAIL(err, WEFT_ERR_MEMORY, "it needs %s of memory and %s is available; close other programs, or use %s",
+    if (!fits)
+        return FAIL(err, WEFT_ERR_MEMORY, "it needs %s of memory and %s is %s, or use %s",
                     human_bytes(needed(d, 1, d->n_states)).text, human_bytes(d->available).text,
+                    m->memory_limited ? "the limit; raise --memory" : "available; close other programs",
                     d->count > 1                  ? "--draft lookup"
                     : strcmp(m->quant, "q4") != 0 ? "a smaller model or q4"
                                                   : "a smaller model");
@@ -70,7 +95,7 @@ if (!fits)
                     human_bytes(d->available).text, fits, options->context);
     d->context = options->provisional ? MIN(m->shape.max_context, PROVISIONAL_CONTEXT) : fits;
     if (!options->sequences && !options->provisional) set_aside_spare(d, options);
-return true;
+    return true;
 }
 
 bool load_check_memory(loader *l, const model_options *options) {
@@ -96,6 +121,14 @@ static bool open_pools(model *m, const division *d, weft_error *err) {
            (!p->states.page_bytes || page_pool_init(&p->states, device, p->states.page_bytes, d->n_states, err));
 }
 
+static bool open_cache(model *m, int n_slots, weft_error *err) {
+    const checkpoint *c = m->source;
+    if (!n_slots && !m->n_cached_experts) return true;
+    m->n_cached_experts = n_slots;
+    return m->backend->cache_experts(
+        m->backend, &(expert_cache_plan){c->files, c->file_names, c->n_files, m->expert_bytes, n_slots}, err);
+}
+
 bool model_open_context(model *const *models, int count, const model_options *options, weft_error *err) {
     backend *device = models[0]->backend;
     division d = {models, count, models[0]->memory_before, .fixed = WORKING_BYTES};
@@ -107,9 +140,9 @@ bool model_open_context(model *const *models, int count, const model_options *op
     }
     if (!device->lazy_memory) {
         uint64_t left = device->available_memory(device);
-        d.fixed = d.available - MIN(d.available, left);
+        d.fixed = MAX(d.available - MIN(d.available, left), models[0]->memory_limited ? d.fixed : 0);
     }
-    bool ok = divide(&d, options, err);
+    bool ok = divide(&d, options, err) && open_cache(models[0], d.n_cached, err);
     for (int i = 0; ok && i < count; i++) ok = open_pools(models[i], &d, err);
     return ok;
 }

@@ -22,6 +22,7 @@ static void remember(loader *l, bytes *list, const void *item, size_t size) {
 buffer *load_allocate(loader *l, uint64_t size) {
     buffer *b = l->failed ? NULL : l->model->backend->allocate(l->model->backend, size);
     if (!b) load_fail_memory(l);
+    l->model->buffer_bytes += size;
     return b;
 }
 
@@ -30,7 +31,7 @@ buffer *load_values(loader *l, const void *data, uint64_t size) {
     buffer *b = load_allocate(l, size);
     if (!b) return NULL;
     l->model->backend->write(l->model->backend, b, data, size);
-    l->model->weight_bytes += size;
+    l->model->weight_bytes += size, l->model->buffer_bytes -= size;
     return b;
 }
 

@@ -98,12 +98,13 @@ static bool load(model *m, const model_recipe *recipe, const model_options *opti
     if (!read_quant(&l, options)) return false;
     recipe->find_tensors(&l, recipe->user);
     m->pools.pages.page_bytes = l.page_bytes, m->pools.states.page_bytes = l.state_bytes;
+    if (l.failed) return false;
+    allocate_scratch(&l);
     if (l.failed || !load_check_memory(&l, options)) return false;
     if (!(m->random && options->layer_by_layer)) load_place_matrices(&l); /* made-up weights would have to fit */
     if (m->shape.tied) m->embedding = m->head;
     for (int i = 0; i < m->shape.n_layers; i++)
         if (m->layers[i].sparse) moe_write_table(&l, &m->layers[i].moe);
-    allocate_scratch(&l);
     return !l.failed && model_open_context(&m, 1, options, err);
 }
 
@@ -116,7 +117,10 @@ model *model_assemble(const checkpoint *source, const model_recipe *recipe, back
                  .backend = b,
                  .source = source,
                  .random = source->n_tensors == 0};
-    m->memory_before = b->available_memory(b);
+    m->memory_before = MIN(b->available_memory(b), options->memory ? options->memory : UINT64_MAX);
+    m->memory_limited = m->memory_before == options->memory;
+    m->may_cache_experts =
+        options->may_cache_experts && !m->random && backend_check_feature(b, FEATURE_EXPERT_CACHE, NULL);
     if (load(m, recipe, options, err) || FAIL_IN(err, "%s", source->name)) return m;
     model_free(m);
     return NULL;

@@ -36,7 +36,12 @@ struct model {
     uint64_t weight_bytes;
     uint64_t pass_bytes;    /* of weights, that a pass of one row with logits reads */
     uint64_t routed_bytes;  /* of all routed experts */
+    uint64_t expert_bytes;  /* the room that one of them takes in a cache */
+    uint64_t buffer_bytes;  /* of working memory, if all of it were used */
     uint64_t memory_before; /* that was available when it began to load */
+    bool may_cache_experts;
+    bool memory_limited;  /* that is the user's limit */
+    int n_cached_experts; /* if set, only so many routed experts are in memory at a time */
     int context;
     sequence_pools pools;
     uint64_t n_passes;
@@ -53,11 +58,13 @@ typedef struct {
     const char *random_quant; /* the type of the weights to make up if the source has none */
     int context;              /* 0: the most that the model allows and memory holds */
     bool provisional;         /* a short context for now; model_open_context will follow */
+    bool may_cache_experts;   /* only one model on a backend may */
     bool layer_by_layer;      /* the weights need not fit in memory together, and the context is only a wish */
     bool observe;             /* every projection sums the squares of its inputs */
     int sequences;            /* that can hold fixed-size state at once, with no spare pages; 0: by `spare_bytes` */
     uint64_t spare_bytes;     /* for other conversations, beyond one context; 0: a share of what is free */
     bool q8_cache;            /* DeepSeek V4, whose cache is small and rounded already, ignores it */
+    uint64_t memory;          /* the most to use; 0: what is available */
 } model_options;
 
 /* The backend borrows from the checkpoint and the model: destroy it first. */
@@ -74,8 +81,8 @@ model *model_assemble(const checkpoint *source, const model_recipe *recipe, back
                       weft_error *err);
 void model_free(model *m);
 
-/* Gives a model, and the drafters that follow it in the list, the context that the options ask for. They must have no
- * sequences. Loading does this for the one model. */
+/* Gives a model, and the drafters that follow it in the list, the context that the options ask for, and the model a
+ * cache for its experts if they do not all fit. They must have no sequences. Loading does this for the one model. */
 bool model_open_context(model *const *models, int count, const model_options *options, weft_error *err);
 
 enum { MAX_TAPS = 32, TOP_CANDIDATES = 16, BEST_LOGITS = REFINED_LOGITS };

@@ -58,6 +58,8 @@ void moe_load(loader *l, moe_weights *w, const moe_names *names) {
         load_routed(l, names, &w->router, &e->gate, i, names->gate);
         load_routed(l, names, &w->router, &e->up, i, names->up);
         load_routed(l, names, &e->down, &e->down.matrices[0], i, names->down);
+        expert sizes = {e->gate, e->up, .down = e->down.matrices[0]};
+        l->model->expert_bytes = MAX(l->model->expert_bytes, cached_expert_bytes(&sizes));
     }
     if (!shared || !w->experts) return;
     expert_weights *e = &w->experts[s->n_experts];
@@ -72,7 +74,8 @@ void moe_write_table(loader *l, moe_weights *w) {
     w->only_q4 = true;
     for (size_t i = 0; table && i < count; i++) {
         const expert_weights *e = &w->experts[i];
-        table[i] = (expert){e->gate, e->up, e->down.matrices[0], e->down.channel_scales, e->down.squares};
+        table[i] = (expert){e->gate, e->up, e->down.matrices[0], e->down.channel_scales, e->down.squares, 0};
+
         w->only_q4 &= e->gate.type == WEIGHT_Q4 && e->up.type == WEIGHT_Q4 && table[i].down.type == WEIGHT_Q4;
     }
     w->table = load_values(l, table, count * sizeof *table);
@@ -93,6 +96,7 @@ void moe_run(model *m, const batch *b, const moe_weights *w) {
                                                   .only_q4 = w->only_q4,
                                                   .work = s->expert_work,
                                                   .out = s->update,
+                                                  .cached = m->n_cached_experts,
                                                   .total_weight = m->shape.total_weight,
                                                   .choice_bias = w->choice_bias,
                                                   .token_choices = w->token_choices,

@@ -118,6 +118,8 @@ static bool load_model(opened_model *o, const char *quant, const weft_load_optio
     model_options how = {.random_quant = quant,
                          .context = options->context,
                          .provisional = true,
+                         .may_cache_experts = true,
+                         .memory = options->memory,
                          .q8_cache = options->kv && !strcmp(options->kv, "q8")};
     o->model = model_load(o->files, o->backend, &how, err);
     return o->model;

@@ -43,6 +43,7 @@ static void release_buffer(backend *b, buffer *memory) {
 static void destroy(backend *b) {
     cpu *c = (cpu *)b;
     thread_pool_free(c->pool);
+    expert_cache_free(c->experts);
     for (size_t i = 0; i < c->allocations.length / sizeof(allocation); i++)
         release(((const allocation *)c->allocations.data)[i]);
     bytes_free(&c->allocations);
@@ -81,10 +82,18 @@ static void write_buffer(backend *b, buffer *to, const void *data, uint64_t size
 }
 
 static bool read_buffer(backend *b, void *data, buffer *from, uint64_t size, weft_error *err) {
-    (void)b, (void)err;
     if (size) memcpy(data, from, size);
-    return true;
+    return !((cpu *)b)->experts || expert_cache_check(((cpu *)b)->experts, err);
 }
+
+static bool cache_experts(backend *b, const expert_cache_plan *plan, weft_error *err) {
+    cpu *c = (cpu *)b;
+    expert_cache_free(c->experts);
+    c->experts = plan->n_slots ? expert_cache_new(plan, err) : NULL;
+    return c->experts || !plan->n_slots;
+}
+
+static expert_totals count_experts(backend *b) { return expert_cache_totals(((cpu *)b)->experts); }
 
 static uint64_t available_memory(backend *b) {
     (void)b;
@@ -140,7 +149,9 @@ backend *cpu_open(int threads, weft_error *err) {
                    .write = write_buffer,
                    .read = read_buffer,
                    .available_memory = available_memory,
-                   .time_reading = time_reading};
+                   .time_reading = time_reading,
+                   .cache_experts = cache_experts,
+                   .count_experts = count_experts};
 #define FILL_OP(op) b->op = cpu_##op;
     FOR_EACH_OP(FILL_OP)
     snprintf(b->name, sizeof b->name, "cpu (%s)", isa_names[isa]);

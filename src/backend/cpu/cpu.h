@@ -2,6 +2,7 @@
 #pragma once
 
 #include "backend/backend.h"
+#include "backend/cpu/expert_cache.h"
 #include "backend/cpu/kernels.h"
 #include "base/bytes.h"
 #include "base/threads.h"
@@ -17,6 +18,7 @@ typedef struct {
     kernels k;
     thread_pool *pool;
     bytes allocations;
+    expert_cache *experts;   /* may be NULL */
     uint8_t *thread_scratch; /* THREAD_SCRATCH_BYTES for each thread, the task's own */
     void *shared_scratch;    /* the operation's own */
 } cpu;

@@ -1,12 +1,14 @@
 /* A mixture of experts. Rows are sorted by expert, so that each expert is one small dense product. */
 #include "backend/cpu/panels.h"
 
+#include "base/system.h"
+
 /* The rows that chose one expert. */
 typedef struct {
-    const expert *weights;
+    expert *weights;
     activations in, hidden;
     buffer *out;
-    int end_panel; /* of its gate, counted over all groups */
+    int end_panel; /* of its gate, counted over the wave */
 } expert_group;
 
 typedef struct {
@@ -20,6 +22,9 @@ typedef struct {
     choice choices[MAX_PASS_ROWS * MAX_CHOICES];
     int group_of[MAX_EXPERTS + 1];
     expert_group groups[MAX_EXPERTS + 1];
+    expert_request requests[MAX_EXPERTS]; /* for each group but the shared expert's */
+    int wave_size;
+    expert_group *wave[MAX_EXPERTS + 1]; /* those that are computed together */
 } routing;
 _Static_assert(sizeof(routing) <= SHARED_SCRATCH_BYTES, "scratch");
 
@@ -85,19 +90,18 @@ static activations carve_activations(buffer **work, int n_rows, int cols, bool r
 
 static void form_groups(routing *r) {
     const op_experts *op = r->op;
-    int counts[MAX_EXPERTS + 1] = {0}, panels = 0;
+    int counts[MAX_EXPERTS + 1] = {0};
     for (choice *c = r->choices; c < r->choices + op->in.n_rows * r->n_choices; c++) c->place = counts[c->expert]++;
     buffer *work = op->work;
     r->n_groups = 0;
     for (int e = 0; e <= op->n_experts; e++) {
         if (!counts[e]) continue;
-        const expert *w = (const expert *)op->experts + e;
+        expert *w = (expert *)op->experts + e;
         expert_group *g = &r->groups[r->group_of[e] = r->n_groups++];
         g->weights = w;
         g->in = carve_activations(&work, counts[e], op->in.cols, op->in.rounded);
         g->hidden = carve_activations(&work, counts[e], w->gate.rows, !weight_is_float(w->down.type));
         g->out = g->in.floats; /* free by then */
-        g->end_panel = panels += panel_count(&w->gate);
     }
 }
 
@@ -118,8 +122,9 @@ static void gather_row(const void *job, int row, int thread) {
 
 static void gate_panel(const void *job, int panel, int thread) {
     const routing *r = routing_of(job);
-    const expert_group *g = r->groups;
-    while (panel >= g->end_panel) g++;
+    expert_group *const *next = r->wave;
+    while (panel >= (*next)->end_panel) next++;
+    const expert_group *g = *next;
     panel_gated(kernels_of(job), cpu_scratch(((const cpu_job *)job)->cpu, thread),
                 &(op_gated){g->in, g->weights->gate, g->weights->up, g->hidden.floats, r->op->limit},
                 panel - g->end_panel + panel_count(&g->weights->gate));
@@ -127,7 +132,7 @@ static void gate_panel(const void *job, int panel, int thread) {
 
 static void round_group_inputs(const void *job, int group, int thread) {
     (void)thread;
-    const expert_group *g = &routing_of(job)->groups[group];
+    const expert_group *g = routing_of(job)->wave[group];
     const activations *hidden = &g->hidden;
     if (g->weights->squares) cpu_sum_squares(NULL, &(op_sum_squares){*hidden, g->weights->squares});
     for (int row = 0; hidden->rounded && row < hidden->n_rows; row++)
@@ -138,7 +143,7 @@ static void round_group_inputs(const void *job, int group, int thread) {
 static void down_panel(const void *job, int item, int thread) {
     const routing *r = routing_of(job);
     int panels = CEIL_DIV(r->op->in.cols, PANEL_ROWS);
-    const expert_group *g = &r->groups[item / panels];
+    const expert_group *g = r->wave[item / panels];
     panel_sums *sums = cpu_scratch(((const cpu_job *)job)->cpu, thread);
     panel_product(kernels_of(job), sums, &g->weights->down, item % panels, &g->hidden, 0, g->hidden.n_rows);
     panel_store(g->out, &g->weights->down, item % panels, sums, g->hidden.n_rows, false);
@@ -155,6 +160,48 @@ static void combine_row(const void *job, int row, int thread) {
     }
 }
 
+static void run_wave(backend *b, routing *r) {
+    int panels = 0;
+    for (int i = 0; i < r->wave_size; i++) r->wave[i]->end_panel = panels += panel_count(&r->wave[i]->weights->gate);
+    cpu_run(b, gate_panel, r->op, panels);
+    cpu_run(b, round_group_inputs, r->op, r->wave_size);
+    cpu_run(b, down_panel, r->op, r->wave_size * CEIL_DIV(r->op->in.cols, PANEL_ROWS));
+    r->wave_size = 0;
+}
+
+enum { TOUCHED = -1 }; /* the place of an expert that is used where it was mapped */
+
+static void touch_expert(const void *job, int item, int thread) {
+    (void)thread;
+    expert *e = routing_of(job)->wave[item]->weights;
+    const matrix *all[] = {&e->gate, &e->up, &e->down};
+    for (size_t i = 0; i < COUNT_OF(all); i++) system_touch_mapped(all[i]->data, matrix_bytes(all[i]));
+    e->place = TOUCHED;
+}
+
+static void run_in_place(backend *b, routing *r) {
+    for (int i = 0; i < r->n_groups; i++)
+        if (r->groups[i].weights->place != TOUCHED) r->wave[r->wave_size++] = &r->groups[i];
+    cpu_run(b, touch_expert, r->op, r->wave_size);
+    for (r->wave_size = 0; r->wave_size < r->n_groups; r->wave_size++) r->wave[r->wave_size] = &r->groups[r->wave_size];
+    run_wave(b, r);
+}
+
+/* Computes whichever experts are in memory while the others are read. */
+static void run_from_cache(backend *b, routing *r) {
+    int n_routed = r->n_groups - (r->n_choices - r->op->n_chosen);
+    for (int i = 0; i < n_routed; i++) r->requests[i] = (expert_request){.stored = r->groups[i].weights};
+    if (n_routed < r->n_groups) r->wave[r->wave_size++] = &r->groups[n_routed];
+    while (expert_cache_advance(((cpu *)b)->experts, r->requests, n_routed, !r->wave_size)) {
+        for (int i = 0; i < n_routed; i++) {
+            if (r->requests[i].progress != READY) continue;
+            r->groups[i].weights = &r->requests[i].loaded;
+            r->wave[r->wave_size++] = &r->groups[i];
+        }
+        run_wave(b, r);
+    }
+}
+
 void cpu_experts(backend *b, const op_experts *op) {
     routing *r = ((cpu *)b)->shared_scratch;
     r->op = op;
@@ -162,8 +209,7 @@ void cpu_experts(backend *b, const op_experts *op) {
     cpu_run(b, route_row, op, op->in.n_rows);
     form_groups(r);
     cpu_run(b, gather_row, op, op->in.n_rows);
-    cpu_run(b, gate_panel, op, r->groups[r->n_groups - 1].end_panel);
-    cpu_run(b, round_group_inputs, op, r->n_groups);
-    cpu_run(b, down_panel, op, r->n_groups * CEIL_DIV(op->in.cols, PANEL_ROWS));
+    r->wave_size = 0;
+    (op->cached ? run_from_cache : run_in_place)(b, r);
     cpu_run(b, combine_row, op, op->in.n_rows);
 }
