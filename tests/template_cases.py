@@ -40,6 +40,17 @@ CONVERSATIONS = [
     ]
 ]
 
+THOUGHT = say("assistant", "On it", reasoning_content="hm", tool_calls=[CALL])
+NO_ARGUMENTS = say("assistant", "", tool_calls=[{"type": "function", "function": {"name": "now", "arguments": {}}}])
+DEEPSEEK_CONVERSATIONS = [
+    conversation | more
+    for conversation in [
+        *(each for each in CONVERSATIONS if isinstance(each["messages"][0]["content"], str)),
+        {"messages": [SYSTEM, SYSTEM, USER, THOUGHT, RESULT, USER, NO_ARGUMENTS], "reasoning_effort": "max"},
+    ]
+    for more in ({}, {"enable_thinking": True})
+]
+
 CHAT_TEMPLATE = r"""
 {%- macro text_of(message, fallback='') %}
     {% if message.content is string %}

@@ -2,16 +2,20 @@
 
 import functools
 import json
+import zlib
 from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import pytest
+import test_cache
 import test_drafters
 import test_logits
 import tiny_deepseek
 import tiny_gguf
 import tiny_models
+from template_cases import DEEPSEEK_CONVERSATIONS
+from text_driver import ask_model, recorded, write_folder
 from tiny_gguf import sample, typical_error
 
 TABLE = "blk.0.ffn_gate_tid2eid.weight"
@@ -62,6 +66,29 @@ def test_mtp_against_llama_cpp(weft, tiny, write, head):
     test_drafters.check(weft, model, draft, "deepseek4", "mtp-deepseek4")
     if head:
         assert "is a drafter" in weft.refusal("run", draft, "Hi", status=2)
+
+
+@pytest.mark.parametrize("form", ["folder", "gguf"])
+def test_prompts_of_a_model_without_a_template(tmp_path, write, form):
+    if form == "gguf":
+        model = write(main_file("ds4")[0], {})
+    else:
+        model = write_folder(tmp_path / "text", tiny_models.tokenizer_json(), config={"model_type": "deepseek_v4"})
+        tiny_models.write_safetensors(model / "model.safetensors", {"any": np.zeros(1, "<f4")})
+    prompts = ask_model(model, *({"chat": each} for each in DEEPSEEK_CONVERSATIONS))
+    assert [zlib.crc32(prompt["text"].encode()) for prompt in prompts] == recorded("deepseek")["prompts"]
+
+
+def test_a_prompt_resumes_from_the_disk_with_its_mtp_head(weft, tiny):
+    """The cached part ends inside groups of both ratios."""
+    options = ("--raw", "--draft", "mtp", "--tree", 4)
+    short, cold = (
+        test_cache.run(weft, tiny("deepseek4"), test_cache.prose(1, n), *options, "--cache-dir", where)
+        for n, where in ((271, weft.home / "cache"), (290, "none"))
+    )
+    warm = test_cache.run(weft, tiny("deepseek4"), test_cache.prose(1, 290), *options)
+    assert (short["cached_tokens"], cold["cached_tokens"]) == (0, 0) and warm["cached_tokens"] >= 270
+    assert (warm["tokens"], warm["acceptance"]) == (cold["tokens"], cold["acceptance"])
 
 
 @pytest.mark.parametrize("number", [6, -1])

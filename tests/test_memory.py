@@ -27,7 +27,7 @@ def least_memory(weft, model, *options):
 
 
 def test_the_same_reply_within_the_limit(weft, many_experts):
-    call = ["run", many_experts, "Hello there", "--raw", "--max-tokens", 30, "--seed", 1, "--ctx", 256, "--device", "cpu"]
+    call = ["run", many_experts, "Hello", "--raw", "--max-tokens", 30, "--seed", 1, "--ctx", 256, "--device", "cpu"]
     limit = least_memory(weft, many_experts, "--ctx", 256) + 30
     whole, cached = weft.json(*call), weft.json(*call, "--memory", f"{limit}MB")
     assert cached["tokens"] == whole["tokens"] and "expert_hit_rate" not in whole

@@ -1,6 +1,7 @@
 #include "text/chat.h"
 
 #include "base/file.h"
+#include "text/deepseek_prompt.h"
 #include "text/jinja.h"
 
 #include <stdlib.h>
@@ -20,8 +21,8 @@ static const struct {
 struct chat_format {
     arena memory;
     chat_template usual, for_tools;
- bool has_tools;
- call_syntax call_syntax;
+    bool has_tools;
+    call_syntax call_syntax;
     json defaults; /* what transformers defines for every template */
     json_member members[COUNT_OF(named_tokens) + 3];
 };
@@ -139,6 +140,16 @@ static bool read_gguf(chat_format *format, const checkpoint *file, weft_error *e
     return true;
 }
 
+static void supply_template(chat_format *format, const checkpoint *files) {
+    arena scratch = {0};
+    const json *config = NULL;
+    if (!files->gguf) read_optional(&scratch, files->name, "config.json", &config, NULL);
+    if (json_equals(json_get(config, "model_type"), "deepseek_v4") ||
+        json_equals(json_get(files->metadata, "general.architecture"), "deepseek4"))
+        parse(format, &format->usual, deepseek_template, strlen(deepseek_template), "weft");
+    arena_free(&scratch);
+}
+
 chat_format *chat_format_load(const checkpoint *files, weft_error *err) {
     chat_format *format = calloc(1, sizeof *format);
     if (!format) return NULL_MEMORY(err);
@@ -146,7 +157,9 @@ chat_format *chat_format_load(const checkpoint *files, weft_error *err) {
     define(format, "tools", (json){.type = JSON_NULL});
     define(format, "documents", (json){.type = JSON_NULL});
     define(format, "add_generation_prompt", (json){.type = JSON_FALSE});
-    if (files->gguf ? read_gguf(format, files, err) : read_folder(format, files->name, err)) return format;
+    bool ok = files->gguf ? read_gguf(format, files, err) : read_folder(format, files->name, err);
+    if (ok && !format->usual.present) supply_template(format, files);
+    if (ok) return format;
     chat_format_free(format);
     return NULL;
 }

@@ -1,11 +1,13 @@
-"""Holds tiny_deepseek.py to llama.cpp's converter, and records llama.cpp's logits and MTP drafts for its files.
+"""Holds tiny_deepseek.py to llama.cpp's converter, and records llama.cpp's logits, MTP drafts and prompts.
 
 Needs the same variables as gguf_files.py.
 """
 
+import json
 import logging
 import sys
 import tempfile
+import zlib
 from pathlib import Path
 from unittest import mock
 
@@ -21,6 +23,9 @@ import tiny_drafters
 import tiny_gguf
 import tiny_models
 from conversion.base import TextModel
+from template_cases import DEEPSEEK_CONVERSATIONS
+from text_driver import record
+from transformers.utils.chat_template_utils import _compile_jinja_template
 
 FIXTURES = Path(__file__).resolve().parents[1] / "fixtures"
 
@@ -44,8 +49,19 @@ def compare_with_converter(scratch, keys, tensors, *options):
         np.testing.assert_allclose(read, expected, rtol=0, atol=allowed, err_msg=tensor.name)
 
 
+def record_prompts():
+    """From llama.cpp's port of DeepSeek's encoding_dsv4.py."""
+    source = (gguf_files.SOURCE / "models" / "templates" / "deepseek-ai-DeepSeek-V4.jinja").read_text("utf-8")
+    environment = _compile_jinja_template("").environment
+    environment.filters["from_json"] = json.loads
+    template = environment.from_string(source, {"bos_token": "<\uff5cbegin\u2581of\u2581sentence\uff5c>"})
+    prompts = (template.render(each).encode() for each in DEEPSEEK_CONVERSATIONS)
+    record("deepseek", {"prompts": [zlib.crc32(prompt) for prompt in prompts]})
+
+
 def main(scratch):
     logging.disable(logging.WARNING)
+    record_prompts()
     compare_with_converter(scratch, *tiny_deepseek.main_file("floats", "deepseek4-fp4"))
     compare_with_converter(scratch, *tiny_deepseek.llama_cpp_head("deepseek4-fp4"), "--mtp")
     recorded, ids = {}, np.load(FIXTURES / "logits" / "deepseek4.npz")["ids"].tolist()
