@@ -104,6 +104,110 @@ static void the_next_turn_pays_only_for_what_is_new(void **state) {
     }
 }
 
+/* ---- The disk tier, on records in memory ---- */
+
+enum { MOST_RECORDS = 512 };
+
+typedef struct {
+    record_store store;
+    pthread_mutex_t lock;
+    record_key keys[MOST_RECORDS];
+    bytes data[MOST_RECORDS];
+    int count;
+} shelf;
+
+static record_key derive(record_key parent, const void *data, size_t size) {
+    return (record_key){mix64(parent.low) ^ hash_bytes(data, size)};
+}
+
+static const bytes *find_record(record_store *store, record_key key) {
+    shelf *s = (shelf *)store;
+    const bytes *found = NULL;
+    pthread_mutex_lock(&s->lock);
+    for (int i = 0; i < s->count; i++)
+        if (s->keys[i].low == key.low) found = &s->data[i];
+    pthread_mutex_unlock(&s->lock);
+    return found;
+}
+
+static bool has_record(record_store *store, record_key key) { return find_record(store, key); }
+
+static bool get_record(record_store *store, record_key key, void *data, size_t size) {
+    const bytes *found = find_record(store, key);
+    return found && found->length == size && memcpy(data, found->data, size);
+}
+
+static bool put_record(record_store *store, record_key key, const void *data, size_t size, int64_t used) {
+    shelf *s = (shelf *)store;
+    if ((void)used, s->count == MOST_RECORDS) return false;
+    pthread_mutex_lock(&s->lock);
+    s->keys[s->count] = key;
+    bytes_append(&s->data[s->count++], data, size);
+    pthread_mutex_unlock(&s->lock);
+    return true;
+}
+
+static void renew_record(record_store *store, record_key key, int64_t used) { (void)store, (void)key, (void)used; }
+
+/* Prompts branch off each other at random, in too little memory, and the engine is restarted now and then. */
+static void no_history_changes_a_reply(void **state) {
+    (void)state;
+    for (size_t config = 0; config < COUNT_OF(configs); config++) {
+        random_model r;
+        model *m = random_model_open(&r, configs[config], "q4", backend_open(TESTED_DEVICE, 2, NULL), CONTEXT, 4);
+        static shelf disk;
+        disk = (shelf){{{{1}}, derive, has_record, get_record, put_record, renew_record}, PTHREAD_MUTEX_INITIALIZER};
+        uint64_t seed = config;
+        client asked[9];
+        engine *e = NULL;
+        for (int i = 0; i < (int)COUNT_OF(asked); i++) {
+            bool restart = i % 3 == 0;
+            if (restart) {
+                engine_free(e);
+                e = engine_new(m, &(engine_options){VOCABULARY, &no_end_tokens, NULL, &disk.store, i % 2}, NULL);
+            }
+            client *c = &asked[i];
+            *c = make_client(e, seed, 300 + (size_t)below(&seed, 60), 5);
+            if (i && restart) c->count = asked[i - 1].count;
+            if (i)
+                memcpy(c->prompt, asked[restart ? i - 1 : below(&seed, i)].prompt,
+                       (restart ? c->count : (size_t)below(&seed, 300)) * sizeof *c->prompt);
+            c->options.marks[0] = (int)c->count - 4;
+            generate(c);
+            if (i && restart) assert_true(c->last.prompt_cached >= 256);
+        }
+        engine_free(e);
+        for (client *c = asked; c < asked + COUNT_OF(asked); c++) {
+            token_list alone = reply_alone(m, *c);
+            assert_same_reply(&alone, &c->reply);
+            token_list_free(&alone), token_list_free(&c->reply);
+        }
+        while (disk.count) bytes_free(&disk.data[--disk.count]);
+        random_model_close(&r);
+    }
+}
+
+static void a_short_prompt_passes_a_long_one_and_idle_work_waits(void **state) {
+    (void)state;
+    random_model r;
+    model *m = random_model_open(&r, configs[0], "q4", backend_open(TESTED_DEVICE, 1, NULL), 4 * CONTEXT, 3);
+    engine *e = plain_engine(m);
+    client guess = make_client(e, 1, 390, 1), lengthy = make_client(e, 2, 390, 1), brief = make_client(e, 3, 20, 1);
+    guess.options.task = WEFT_PREFILL_IDLE;
+    job *idle = engine_submit(e, guess.prompt, guess.count, &guess.options, NULL);
+    job *first = engine_submit(e, lengthy.prompt, lengthy.count, &lengthy.options, NULL);
+    generate(&brief);
+    job_cancel(idle), job_cancel(first);
+    assert_true(job_poll(idle, &guess.reply, NULL, &guess.last, NULL));
+    assert_true(job_poll(first, &lengthy.reply, NULL, &lengthy.last, NULL));
+    assert_int_equal(brief.reply.count, 1);
+    assert_int_equal(guess.last.prompt_done + lengthy.last.prompt_done, 0);
+    job_free(idle), job_free(first);
+    engine_free(e);
+    token_list_free(&brief.reply), token_list_free(&guess.reply), token_list_free(&lengthy.reply);
+    random_model_close(&r);
+}
+
 static void a_reply_ends_exactly(void **state) {
     (void)state;
     random_model r;
@@ -136,6 +240,8 @@ int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(a_crowd_changes_no_reply),
         cmocka_unit_test(the_next_turn_pays_only_for_what_is_new),
+        cmocka_unit_test(no_history_changes_a_reply),
+        cmocka_unit_test(a_short_prompt_passes_a_long_one_and_idle_work_waits),
         cmocka_unit_test(a_reply_ends_exactly),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
