@@ -64,7 +64,7 @@ static bool run_pass(bench *b, sequence *s, int n_sure, int n_guesses, int n_out
 }
 
 static bool prefill(bench *b, sequence *s, int count) {
-    for (int done = 0, rows = b->model->backend->prefill_rows; done < count; done += rows)
+    for (int done = 0, rows = model_prefill_rows(b->model); done < count; done += rows)
         if (!run_pass(b, s, MIN(rows, count - done), 0, done + rows >= count) ||
             (s == &b->base && !progress_step((progress){.report = show_progress}, "filling the context", (uint64_t)done,
                                              (uint64_t)count, b->err)))

@@ -108,7 +108,7 @@ static int rows_left(engine *e, const job *j) {
 /* As short as CHUNK_SECONDS asks, unless reading the weights would then take much of the time. */
 static int chunk_rows(const engine *e) {
     const model *m = e->model;
-    int most = m->backend->prefill_rows, rows = e->options.serving ? SMALLEST_CHUNK : most;
+    int most = model_prefill_rows(m), rows = e->options.serving ? SMALLEST_CHUNK : most;
     while (rows < most && ((rows + SMALLEST_CHUNK) * e->row_seconds <= CHUNK_SECONDS ||
                            rows < 4 * m->backend->free_rows * (double)model_pass_bytes(m, rows, 0) /
                                       (double)model_pass_bytes(m, 1, 0)))
@@ -142,7 +142,7 @@ static int list_readers(engine *e, bool idle, reader list[MAX_ACTIVE_JOBS]) {
 static void schedule_prompts(engine *e, bool idle, int n_decoding) {
     reader list[MAX_ACTIVE_JOBS];
     int count = list_readers(e, idle, list), chunk = chunk_rows(e), taken = 0;
-    int room = MIN(MIN(3 * chunk, e->model->backend->prefill_rows), MAX_PASS_ROWS - n_decoding);
+    int room = MIN(MIN(3 * chunk, model_prefill_rows(e->model)), MAX_PASS_ROWS - n_decoding);
     for (const reader *r = list; r < list + count; r++) {
         job *j = r->job;
         bool whole = !idle && r->left <= room - taken;

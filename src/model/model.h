@@ -138,6 +138,11 @@ int32_t model_sample(model *m, sampler *s, const sampling *how, int output, cons
  * only until the next pass, unless that pass and the one before hold this sequence alone. */
 void model_commit(model *m, sequence *s, int guess);
 
+/* The most rows of a prompt for one pass. Experts share the rows out, so a pass with them needs all that it can get. */
+static inline int model_prefill_rows(const model *m) {
+    return m->routed_bytes ? MAX_PASS_ROWS : m->backend->prefill_rows;
+}
+
 /* The attention cache of this many tokens. */
 static inline uint64_t model_cache_bytes(const model *m, int tokens) {
     return m->pools.pages.page_bytes / PAGE_TOKENS * (uint64_t)tokens;
