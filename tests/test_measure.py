@@ -1,7 +1,9 @@
 """`weft eval` against numpy's arithmetic on its logits, and `weft bench`."""
 
+import csv
 import json
 import os
+import re
 from pathlib import Path
 
 import numpy as np
@@ -101,6 +103,52 @@ def test_bench(weft, tiny):
     assert (result["random_weights"], result["quant"], result["depth"]) == (False, "q4", 600)
     assert result["bytes_per_token"] == pytest.approx(info["bytes_per_token"] + 600 * 2 * 2 * 64 * 2, rel=0.02)
     assert "no room" in weft.refusal("bench", tiny("llama"), "--depth", 1000)
+
+
+@pytest.mark.heavy
+def test_shares_of_the_limit(weft, tiny):
+    result, info = weft.json("bench", tiny("llama"), "--rounds", 1), weft.json("info", tiny("llama"))
+    table = info["vocabulary"] * info["hidden"]
+    products = result["prefill_share"] * result["peak_gmac_s"] * 1e9 / result["prefill_tok_s"]
+    assert any(products == pytest.approx(info["parameters"] - n * table, rel=0.02) for n in (1, 2))
+    assert result["decode_share"] == pytest.approx(result["decode_gb_s"] / result["roofline_gb_s"], rel=1e-4)
+    least_ms = 64 * (products + table) / result["peak_gmac_s"] / 1e6
+    assert result["pass_share"]["64"] * result["pass_ms"]["64"] == pytest.approx(least_ms, rel=1e-3)
+    assert os.path.exists("/sys/class/powercap") or result["watts"] is result["joules_per_token"] is None
+
+
+@pytest.mark.heavy
+def test_a_sweep_of_depths(weft, tiny):
+    call = ("bench", tiny("llama"), "--rounds", 1, "--prefill", 8, "--sweep")
+    rows = list(csv.DictReader(weft(*call, "--depth", 300).stdout.splitlines()))
+    assert [row["depth"] for row in rows] == ["0", "256", "300"]
+    assert all(float(row["decode_tok_s"]) > 0 < float(row["pass_ms_64"]) and None not in row for row in rows)
+    assert "--depth" in weft.refusal(*call, status=2)
+
+
+@pytest.mark.heavy
+def test_tuning_is_kept_and_changes_no_bit(weft, tiny, logits_of):
+    model, ids, file = tiny("llama"), list(range(200)), weft.home / "tuning.json"
+    untuned, printed = logits_of(model, ids), weft("tune", model)
+    found = json.loads(file.read_text())
+    assert printed.stdout == "threads {threads}, prefill rows {prefill_rows}\n".format_map(found)
+    assert ("threads" in "".join(line for line in printed.stderr.splitlines() if line.endswith(", kept"))) == (
+        found["threads"] != found["cores"]
+    )
+
+    def run(*flags):
+        """The threads, and the passes for a prompt of 200 tokens."""
+        stderr = weft(
+            "run", model, "--raw", "1" * 200, "--max-tokens", 1, "--profile", "--device", "cpu", *flags
+        ).stderr
+        return int(re.search(r"(\d+) threads?", stderr)[1]), int(re.search(r"^embed +(\d+)", stderr, re.M)[1])
+
+    tiny_models.write_json(file, found | {"threads": 7, "prefill_rows": 3})
+    assert (logits_of(model, ids) == untuned).all()
+    assert run()[0] == 7 and run()[1] > 10 and run("--threads", 1)[0] == 1
+    for text in ("{", json.dumps({"cores": found["cores"] + 1, "threads": 7, "prefill_rows": 3})):
+        file.write_text(text)
+        assert run()[0] == found["cores"] and run()[1] < 10
 
 
 def test_info_on_a_config_needs_no_memory_for_its_weights(weft, tmp_path):

@@ -2,6 +2,7 @@
 
 #include "backend/cpu/cpu.h"
 #include "backend/cuda/cuda.h"
+#include "base/trace.h"
 
 #include <string.h>
 
@@ -19,7 +20,8 @@ bool backend_check_name(const char *device, weft_error *err) {
 }
 
 backend *backend_open(const char *device, int threads, weft_error *err) {
-    return strcmp(device, "cuda") == 0 ? cuda_open(err) : cpu_open(threads, err);
+    backend *b = strcmp(device, "cuda") == 0 ? cuda_open(err) : cpu_open(threads, err);
+    return b && trace_is_on() ? backend_traced(b, err) : b;
 }
 
 bool backend_check_feature(const backend *b, int wanted, weft_error *err) {

@@ -36,10 +36,11 @@ typedef struct {
 struct backend {
     char name[64];
     int threads;
-    float free_rows;  /* roughly, the rows that it can multiply in the time of reading the weights */
-    int prefill_rows; /* enough to hide reading the weights, few enough to keep others' replies flowing */
-    bool lazy_memory; /* a buffer costs nothing until it is used */
-    uint64_t lacks;   /* a bit for each feature */
+    float free_rows;   /* roughly, the rows that it can multiply in the time of reading the weights */
+    int prefill_rows;  /* enough to hide reading the weights, few enough to keep others' replies flowing */
+    bool lazy_memory;  /* a buffer costs nothing until it is used */
+    uint64_t lacks;    /* a bit for each feature */
+    backend *untraced; /* the table as it was, if backend_traced has wrapped it */
 
     /* Releases every buffer too. */
     void (*destroy)(backend *b);
@@ -72,6 +73,9 @@ bool backend_check_name(const char *device, weft_error *err);
 
 /* `device` is "cpu" or "cuda". 0 threads means one for each usable core. */
 backend *backend_open(const char *device, int threads, weft_error *err);
+
+/* Which that calls while a trace is on. Returns `b`, or destroys it and fails. */
+backend *backend_traced(backend *b, weft_error *err);
 
 /* Fails with WEFT_ERR_DEVICE, naming the feature, if the backend lacks it. */
 bool backend_check_feature(const backend *b, int wanted, weft_error *err);

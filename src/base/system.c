@@ -29,8 +29,7 @@ double clock_seconds(void) {
     return (double)now.tv_sec + (double)now.tv_nsec * 1e-9;
 }
 
-/* The number that follows `label` in a small kernel file, or NAN. */
-static double read_figure(const char *folder, const char *name, const char *label) {
+double system_figure(const char *folder, const char *name, const char *label) {
     bytes text = {0};
     double figure = NAN;
     const char *at = file_read(path_format("%s/%s", folder, name).text, 1 << 20, &text, NULL)
@@ -64,14 +63,15 @@ static double cgroup_limit(const char *controller, double (*limit_of)(const char
 }
 
 static double cpu_quota(const char *folder) {
-    return fmin(read_figure(folder, "cpu.max", "") / read_figure(folder, "cpu.max", " "),
-                read_figure(folder, "cpu.cfs_quota_us", "") / read_figure(folder, "cpu.cfs_period_us", ""));
+    return fmin(system_figure(folder, "cpu.max", "") / system_figure(folder, "cpu.max", " "),
+                system_figure(folder, "cpu.cfs_quota_us", "") / system_figure(folder, "cpu.cfs_period_us", ""));
 }
 
 /* Cached files do not count against the limit: the kernel drops them on demand. */
 static double memory_left(const char *folder) {
-    return fmin(read_figure(folder, "memory.max", "") - read_figure(folder, "memory.stat", "anon "),
-                read_figure(folder, "memory.limit_in_bytes", "") - read_figure(folder, "memory.stat", "total_rss "));
+    return fmin(system_figure(folder, "memory.max", "") - system_figure(folder, "memory.stat", "anon "),
+                system_figure(folder, "memory.limit_in_bytes", "") -
+                    system_figure(folder, "memory.stat", "total_rss "));
 }
 
 int system_cores(void) {
@@ -83,7 +83,7 @@ int system_cores(void) {
         for (int cpu = 0; cpu < CPU_SETSIZE; cpu++) {
             if (!CPU_ISSET(cpu, &allowed)) continue;
             path topology = path_format("/sys/devices/system/cpu/cpu%d/topology", cpu);
-            double first_sibling = read_figure(topology.text, "thread_siblings_list", "");
+            double first_sibling = system_figure(topology.text, "thread_siblings_list", "");
             CPU_SET(first_sibling < CPU_SETSIZE ? (int)first_sibling : cpu, &counted);
         }
         cores = CPU_COUNT(&counted);
@@ -94,13 +94,13 @@ int system_cores(void) {
 
 uint64_t system_available_memory(void) {
     double installed = (double)sysconf(_SC_PHYS_PAGES) * (double)sysconf(_SC_PAGESIZE);
-    double available = fmin(installed, read_figure("/proc", "meminfo", "MemAvailable:") * 1024);
+    double available = fmin(installed, system_figure("/proc", "meminfo", "MemAvailable:") * 1024);
     return (uint64_t)fmax(0, fmin(available, cgroup_limit("memory", memory_left)));
 }
 
 uint64_t system_peak_memory(void) {
     /* getrusage would also count the process that started this one. */
-    double kilobytes = read_figure("/proc/self", "status", "VmHWM:");
+    double kilobytes = system_figure("/proc/self", "status", "VmHWM:");
     struct rusage usage;
     if (kilobytes > 0) return (uint64_t)kilobytes * 1024;
     return getrusage(RUSAGE_SELF, &usage) == 0 ? (uint64_t)usage.ru_maxrss : 0;

@@ -8,6 +8,9 @@ double clock_seconds(void);
 /* Since 1970. */
 int64_t calendar_nanoseconds(void);
 
+/* The number that follows `label` in a small kernel file, or NAN. */
+double system_figure(const char *folder, const char *name, const char *label);
+
 /* Physical cores that this process may use, within its affinity mask and its cgroup's CPU quota. */
 int system_cores(void);
 

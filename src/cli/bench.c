@@ -1,11 +1,14 @@
 /* Speed beside this machine's limit. Rounds take every measure in turn, so that a noisy spell touches them all. */
+#include "base/energy.h"
 #include "base/system.h"
 #include "cli/cli.h"
 #include "cli/report.h"
 #include "cli/terminal.h"
 #include "engine/engine.h"
+#include "model/loader.h"
 #include "store/store.h"
 
+#include <assert.h>
 #include <math.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -19,6 +22,10 @@ typedef struct {
 } samples;
 
 typedef struct {
+    samples roofline, arithmetic, decode, prefill, drafting, watts, joules, tree[N_SIZES], chain[N_SIZES];
+} figures;
+
+typedef struct {
     model *model;
     drafter *drafter;    /* may be NULL */
     sequence base, work; /* every measure starts from a fork of the base */
@@ -28,7 +35,11 @@ typedef struct {
     buffer *ballast; /* what the roofline reads: far more than any cache */
     uint64_t ballast_bytes;
     int prefill_tokens;
-    samples roofline, decode, prefill, drafting, tree[N_SIZES], chain[N_SIZES];
+    const stored_matrix *largest; /* of a layer's, which shows how fast products can go */
+    buffer *products;
+    double row_products; /* the multiplications of one token, short of the head */
+    energy_meter meter;
+    figures seen;
     weft_error *err;
 } bench;
 
@@ -38,7 +49,9 @@ static void record(samples *s, double value) {
     s->values[at] = value;
 }
 
-static double median(const samples *s) { return (s->values[(s->count - 1) / 2] + s->values[s->count / 2]) / 2; }
+static double median(const samples *s) {
+    return !s->count ? NAN : (s->values[(s->count - 1) / 2] + s->values[s->count / 2]) / 2;
+}
 
 static bool restart(bench *b, int new_slots) {
     return (!interrupted() || FAIL(b->err, WEFT_ERR_CANCELLED, "stopped")) &&
@@ -98,35 +111,81 @@ static bool time_drafting(bench *b) {
         double start = clock_seconds();
         drafter_accept(d, &state, tokens, length, rows, ACCEPTED);
         ok = ok && (drafter_rehearse(d, &state, tokens, length, DEPTH) || FAIL_MEMORY(b->err));
-        if (length > ACCEPTED) record(&b->drafting, 1e3 * (clock_seconds() - start));
+        if (length > ACCEPTED) record(&b->seen.drafting, 1e3 * (clock_seconds() - start));
     }
     draft_state_clear(d, &state);
     return ok;
 }
 
+static bool time_arithmetic(bench *b) {
+    enum { ROWS = MAX_SIZE, REPEATS = 4 };
+    model *m = b->model;
+    const matrix *weights = b->largest->matrix;
+    op_multiply op = {
+        projection_prepare(m, b->largest->input, m->scratch.residual, NULL, ROWS), 1, false, {*weights}, {b->products}};
+    double best = INFINITY;
+    for (int i = 0; i < PASS_REPEATS; i++) {
+        double start = clock_seconds();
+        for (int n = 0; n < REPEATS; n++) m->backend->multiply(m->backend, &op);
+        if (!model_read_logits(m, NULL, 0, 0, b->err)) return false;
+        best = fmin(best, clock_seconds() - start);
+    }
+    record(&b->seen.arithmetic, (double)weights->rows * weights->cols * ROWS * REPEATS / 1e9 / best);
+    return true;
+}
+
+/* Energy counters tick slowly, so where there is one this goes on for a second. */
+static bool time_decoding(bench *b) {
+    bool metered = !isnan(energy_joules(&b->meter));
+    double tokens = 0, seconds = 0;
+    do {
+        if (!restart(b, DECODE_TOKENS)) return false;
+        double start = clock_seconds();
+        for (int i = 0; i < DECODE_TOKENS; i++)
+            if (!run_pass(b, &b->work, 1, 0, 1) ||
+                model_sample(b->model, &b->sampler, &(sampling){0}, 0, *b->best, &(token_list){0}, 0, b->err) < 0)
+                return false;
+        tokens += DECODE_TOKENS, seconds += clock_seconds() - start;
+    } while (metered && seconds < 1);
+    double joules = energy_joules(&b->meter);
+    record(&b->seen.decode, tokens / seconds);
+    if (joules > 0) record(&b->seen.watts, joules / seconds), record(&b->seen.joules, joules / tokens);
+    return true;
+}
+
 static bool run_round(bench *b) {
     backend *device = b->model->backend;
-    record(&b->roofline, (double)b->ballast_bytes / 1e9 / device->time_reading(device, b->ballast, b->ballast_bytes));
-
-    if (!restart(b, DECODE_TOKENS)) return false;
-    double start = clock_seconds();
-    for (int i = 0; i < DECODE_TOKENS; i++)
-        if (!run_pass(b, &b->work, 1, 0, 1) ||
-            model_sample(b->model, &b->sampler, &(sampling){0}, 0, *b->best, &(token_list){0}, 0, b->err) < 0)
-            return false;
-    record(&b->decode, DECODE_TOKENS / (clock_seconds() - start));
+    record(&b->seen.roofline,
+           (double)b->ballast_bytes / 1e9 / device->time_reading(device, b->ballast, b->ballast_bytes));
+    if (!time_decoding(b) || !time_arithmetic(b)) return false;
 
     for (int size = 0; size < N_SIZES; size++)
         for (int i = 0; i < PASS_REPEATS; i++)
-            if (!time_pass(b, &b->tree[size], 1, (1 << size) - 1) ||
-                (i == 0 && !time_pass(b, &b->chain[size], 1 << size, 0)))
+            if (!time_pass(b, &b->seen.tree[size], 1, (1 << size) - 1) ||
+                (i == 0 && !time_pass(b, &b->seen.chain[size], 1 << size, 0)))
                 return false;
 
     if (!restart(b, b->prefill_tokens)) return false;
-    start = clock_seconds();
+    double start = clock_seconds();
     if (!prefill(b, &b->work, b->prefill_tokens)) return false;
-    record(&b->prefill, b->prefill_tokens / (clock_seconds() - start));
+    record(&b->seen.prefill, b->prefill_tokens / (clock_seconds() - start));
     return !b->drafter || time_drafting(b);
+}
+
+static bool survey_matrices(bench *b) {
+    const model *m = b->model;
+    const stored_matrix *all = (const stored_matrix *)m->matrices.data;
+    for (const stored_matrix *s = all; s < all + m->matrices.length / sizeof *s; s++) {
+        if (s->layer < 0 || s->layer >= m->shape.n_layers) continue;
+        double share = s->flags & SPARSE ? (double)m->shape.n_chosen / m->shape.n_experts : 1;
+        b->row_products += share * s->matrix->rows * s->matrix->cols;
+        if (!(s->flags & (SPARSE | BARE_NAME)) && s->matrix->cols == m->shape.hidden &&
+            (!b->largest || s->matrix->rows > b->largest->matrix->rows))
+            b->largest = s;
+    }
+    assert(b->largest); /* every layer's attention reads the residual */
+    b->products = m->backend->allocate(m->backend, sizeof(float) * MAX_SIZE * (uint64_t)b->largest->matrix->rows);
+    return b->products || FAIL_MEMORY(b->err);
 }
 
 static bool set_up(bench *b, int depth) {
@@ -146,9 +205,70 @@ static bool set_up(bench *b, int depth) {
     for (uint64_t at = 0; at < b->ballast_bytes; at += PIECE)
         device->write(device, buffer_at(b->ballast, at), noise, PIECE);
     free(noise);
-    /* The last pass only brings the weights into memory. */
-    return sampler_init(&b->sampler, m->shape.vocabulary, b->err) && prefill(b, &b->base, depth) &&
-           restart(b, MAX_SIZE) && run_pass(b, &b->work, MAX_SIZE, 0, MAX_SIZE);
+    if (starts_with(device->name, "cpu")) energy_open_processor(&b->meter, POWERCAP_FOLDER);
+    else energy_open_card(&b->meter, NVML_LIBRARY);
+    /* The pass only brings the weights into memory. */
+    return survey_matrices(b) && sampler_init(&b->sampler, m->shape.vocabulary, b->err) && restart(b, MAX_SIZE) &&
+           run_pass(b, &b->work, MAX_SIZE, 0, MAX_SIZE);
+}
+
+/* The depth may only grow. */
+static bool measure_at(bench *b, int depth, int rounds) {
+    b->seen = (figures){0};
+    sequence_clear(&b->work);
+    bool ok = prefill(b, &b->base, depth - b->base.length);
+    for (int round = 0; ok && round < rounds; round++)
+        ok = progress_step((progress){.report = show_progress}, "measuring", (uint64_t)round, (uint64_t)rounds,
+                           b->err) &&
+             run_round(b);
+    clear_progress();
+    return ok;
+}
+
+/* ---- Reports ---- */
+
+/* No pass is faster than reading its bytes, nor than its products at their best. Attention's sums count as free. */
+static double least_seconds(const bench *b, int n_rows, int n_outputs) {
+    const model *m = b->model;
+    double products = n_rows * b->row_products + (double)n_outputs * m->shape.vocabulary * m->shape.hidden;
+    double reading = n_outputs ? (double)model_pass_bytes(m, n_rows, b->base.length) / median(&b->seen.roofline) : 0;
+    return fmax(reading, products / median(&b->seen.arithmetic)) / 1e9;
+}
+
+static double pass_share(const bench *b, int size) {
+    return 1e3 * least_seconds(b, 1 << size, 1 << size) / median(&b->seen.tree[size]);
+}
+
+static double prefill_share(const bench *b) { return median(&b->seen.prefill) * least_seconds(b, 1, 0); }
+
+static uint64_t bytes_per_token(const bench *b) {
+    return model_pass_bytes(b->model, 1, b->base.length + DECODE_TOKENS / 2);
+}
+
+static double decode_gb_s(const bench *b) { return median(&b->seen.decode) * (double)bytes_per_token(b) / 1e9; }
+
+static void print_row(const bench *b) {
+    const figures *f = &b->seen;
+    if (!b->base.length) {
+        printf(
+            "depth,decode_tok_s,decode_share,prefill_tok_s,prefill_share,roofline_gb_s,peak_gmac_s,joules_per_token");
+        for (int size = 0; size < N_SIZES; size++) printf(",pass_ms_%d", 1 << size);
+    }
+    printf("%s%d,%.2f,%.3f,%.2f,%.3f,%.2f,%.2f,", b->base.length ? "" : "\n", b->base.length, median(&f->decode),
+           decode_gb_s(b) / median(&f->roofline), median(&f->prefill), prefill_share(b), median(&f->roofline),
+           median(&f->arithmetic));
+    if (f->joules.count) printf("%.4g", median(&f->joules));
+    for (int size = 0; size < N_SIZES; size++) printf(",%.3f", median(&f->tree[size]));
+    printf("\n");
+    fflush(stdout);
+}
+
+static bool sweep(bench *b, int deepest, int rounds) {
+    for (int depth = 0;; depth = MIN(MAX(2 * depth, 256), deepest)) {
+        if (!measure_at(b, depth, rounds)) return false;
+        print_row(b);
+        if (depth == deepest) return true;
+    }
 }
 
 static void report_sizes(bytes *r, const char *key, const samples sizes[N_SIZES]) {
@@ -161,19 +281,24 @@ static void report_sizes(bytes *r, const char *key, const samples sizes[N_SIZES]
 
 static bool report(const bench *b, bool as_json) {
     const model *m = b->model;
-    uint64_t token_bytes = model_pass_bytes(m, 1, b->base.length + DECODE_TOKENS / 2);
-    double roofline = median(&b->roofline), decode = median(&b->decode), used = decode * (double)token_bytes / 1e9;
+    uint64_t token_bytes = bytes_per_token(b);
+    double roofline = median(&b->seen.roofline), decode = median(&b->seen.decode), used = decode_gb_s(b);
     if (!as_json) {
         printf("%s%s | %s, %d threads | depth %d\n", m->quant, m->random ? ", RANDOM WEIGHTS" : "", m->backend->name,
                m->backend->threads, b->base.length);
-        printf("memory   %.1f GB/s\n", roofline);
+        printf("limits   memory %.1f GB/s, products %.0f G/s\n", roofline, median(&b->seen.arithmetic));
         printf("decode   %.1f tok/s at %s a token: %.1f GB/s, %.0f%% of the memory's\n", decode,
                human_bytes(token_bytes).text, used, 100 * used / roofline);
-        printf("prefill  %.1f tok/s over %d tokens\n\nnodes  tree, ms  chain, ms\n", median(&b->prefill),
-               b->prefill_tokens);
+        if (b->seen.watts.count)
+            printf("power    %.1f W, %.3g J a token\n", median(&b->seen.watts), median(&b->seen.joules));
+        else printf("power    not available\n");
+        printf("prefill  %.1f tok/s over %d tokens, %.0f%% of the products'\n", median(&b->seen.prefill),
+               b->prefill_tokens, 100 * prefill_share(b));
+        printf("\nnodes  tree, ms  of the limit  chain, ms\n");
         for (int size = 0; size < N_SIZES; size++)
-            printf("%5d %9.1f %10.1f\n", 1 << size, median(&b->tree[size]), median(&b->chain[size]));
-        if (b->drafter) printf("\ndrafting a chain of 16 nodes  %.1f ms\n", median(&b->drafting));
+            printf("%5d %9.1f %12.0f%% %10.1f\n", 1 << size, median(&b->seen.tree[size]), 100 * pass_share(b, size),
+                   median(&b->seen.chain[size]));
+        if (b->drafter) printf("\ndrafting a chain of 16 nodes  %.1f ms\n", median(&b->seen.drafting));
         return true;
     }
     bytes r = {0};
@@ -181,11 +306,21 @@ static bool report(const bench *b, bool as_json) {
     report_number(&r, "bytes_per_token", (double)token_bytes);
     report_number(&r, "decode_tok_s", decode);
     report_number(&r, "decode_gb_s", used);
-    report_number(&r, "prefill_tok_s", median(&b->prefill));
+    report_number(&r, "decode_share", used / roofline);
+    report_number(&r, "watts", median(&b->seen.watts));
+    report_number(&r, "joules_per_token", median(&b->seen.joules));
+    report_number(&r, "peak_gmac_s", median(&b->seen.arithmetic));
+    report_number(&r, "prefill_share", prefill_share(b));
+    report_number(&r, "prefill_tok_s", median(&b->seen.prefill));
     report_number(&r, "prefill_tokens", b->prefill_tokens);
-    report_sizes(&r, "pass_ms", b->tree);
-    report_sizes(&r, "chain_ms", b->chain);
-    if (b->drafter) report_number(&r, "draft_ms", median(&b->drafting));
+    report_sizes(&r, "pass_ms", b->seen.tree);
+    report_sizes(&r, "chain_ms", b->seen.chain);
+    report_key(&r, "pass_share");
+    bytes_append_text(&r, "{");
+    for (int size = 0; size < N_SIZES; size++)
+        report_number(&r, path_format("%d", 1 << size).text, pass_share(b, size));
+    bytes_append_text(&r, "}");
+    if (b->drafter) report_number(&r, "draft_ms", median(&b->seen.drafting));
     report_number(&r, "depth", b->base.length);
     report_flag(&r, "random_weights", m->random);
     report_text(&r, "quant", m->quant);
@@ -195,20 +330,20 @@ static bool report(const bench *b, bool as_json) {
 }
 
 static bool run(const arguments *a, weft_error *err) {
+    if (a->text[OPTION_SWEEP] && (a->text[OPTION_JSON] || !a->text[OPTION_DEPTH]))
+        return FAIL(err, WEFT_ERR_ARGUMENT, "--sweep needs the last --depth, and prints CSV, not --json");
     weft_load_options options = load_options(a);
     if (!options.draft) options.draft = "none";
     opened_model opened;
     bench b = {.err = err, .prefill_tokens = option_int(a, OPTION_PREFILL, PREFILL_TOKENS)};
-    int rounds = option_int(a, OPTION_ROUNDS, 3);
+    int rounds = option_int(a, OPTION_ROUNDS, 3), depth = option_int(a, OPTION_DEPTH, 0);
     bool ok = store_open(&opened, a->operands[0], &options, true, err);
     b.model = opened.model;
     b.drafter = opened.guesses.drafter;
-    ok = ok && set_up(&b, option_int(a, OPTION_DEPTH, 0));
-    for (int round = 0; ok && round < rounds; round++)
-        ok = progress_step((progress){.report = show_progress}, "measuring", (uint64_t)round, (uint64_t)rounds, err) &&
-             run_round(&b);
-    clear_progress();
-    ok = ok && report(&b, a->text[OPTION_JSON]);
+    ok = ok && set_up(&b, depth) &&
+         (a->text[OPTION_SWEEP] ? sweep(&b, depth, rounds)
+                                : measure_at(&b, depth, rounds) && report(&b, a->text[OPTION_JSON]));
+    energy_close(&b.meter);
     sequence_clear(&b.work);
     sequence_clear(&b.base);
     sampler_free(&b.sampler);

@@ -16,6 +16,8 @@ typedef enum {
     OPTION_DRAFT,
     OPTION_TREE,
     OPTION_CHAIN,
+    OPTION_TRACE,
+    OPTION_PROFILE,
     OPTION_CACHE_DIR,
     OPTION_CACHE_SIZE,
     OPTION_CACHE_MEMORY,
@@ -44,6 +46,7 @@ typedef enum {
     OPTION_PIECE,
     OPTION_SKIP,
     OPTION_DEPTH,
+    OPTION_SWEEP,
     OPTION_PREFILL,
     OPTION_ROUNDS,
     OPTION_HOST,
@@ -57,7 +60,7 @@ typedef enum {
 
 #define OPTION_BIT(id) ((uint64_t)1 << (id))
 #define OPTION_RANGE(first, last) (2 * OPTION_BIT(last) - OPTION_BIT(first))
-#define LOAD_OPTIONS OPTION_RANGE(OPTION_QUANT, OPTION_CHAIN)
+#define LOAD_OPTIONS OPTION_RANGE(OPTION_QUANT, OPTION_PROFILE)
 #define CACHE_OPTIONS OPTION_RANGE(OPTION_CACHE_DIR, OPTION_CACHE_MEMORY)
 
 /* A parsed call. Numbers have been checked against their ranges. */
@@ -85,7 +88,7 @@ typedef struct {
 } command;
 
 extern const command run_command, serve_command, cache_command, pull_command, list_command, rm_command, info_command,
-    quantize_command, tokenize_command, eval_command, bench_command;
+    quantize_command, tokenize_command, tune_command, eval_command, bench_command;
 
 /* Sets *help instead if the call asks for it. */
 bool arguments_parse(arguments *out, const command *c, int argc, char **argv, bool *help, weft_error *err);

@@ -1,3 +1,4 @@
+#include "base/trace.h"
 #include "cli/cli.h"
 #include "cli/terminal.h"
 
@@ -10,7 +11,7 @@ enum { STATUS_FAILED = 1, STATUS_WRONG_CALL = 2 };
 static const command *const commands[] = {
 #ifndef WEFT_CORE_ONLY
     &run_command,   &serve_command, &pull_command,     &list_command,     &rm_command,
-    &cache_command, &info_command,  &quantize_command, &tokenize_command,
+    &cache_command, &info_command,  &quantize_command, &tokenize_command, &tune_command,
 #endif
     &eval_command,  &bench_command,
 };
@@ -25,6 +26,17 @@ static void print_usage(FILE *to) {
           to);
 }
 
+static bool run_traced(const command *c, const arguments *a, weft_error *err) {
+    if (!a->text[OPTION_TRACE] && !a->text[OPTION_PROFILE]) return c->run(a, err);
+    if (!trace_start(a->text[OPTION_TRACE], err)) return false;
+    bytes table = {0};
+    bool ok = c->run(a, err);
+    ok &= trace_finish(a->text[OPTION_PROFILE] ? &table : NULL, ok ? err : NULL);
+    if (ok || err->code == WEFT_ERR_CANCELLED) fputs(bytes_text(&table), stderr);
+    bytes_free(&table);
+    return ok;
+}
+
 static bool dispatch(int argc, char **argv, weft_error *err) {
     const char *name = argv[0];
     if (!strcmp(name, "help") && argc > 1) return dispatch(2, (char *[]){argv[1], "--help", NULL}, err);
@@ -35,7 +47,7 @@ static bool dispatch(int argc, char **argv, weft_error *err) {
         arguments parsed;
         bool help = false;
         if (!arguments_parse(&parsed, commands[i], argc, argv, &help, err)) return false;
-        return help ? (command_help(commands[i]), true) : commands[i]->run(&parsed, err);
+        return help ? (command_help(commands[i]), true) : run_traced(commands[i], &parsed, err);
     }
     return FAIL(err, WEFT_ERR_ARGUMENT, "unknown command '%s'; `weft --help` lists them", name);
 }

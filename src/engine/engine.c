@@ -1,6 +1,9 @@
 /* Jobs as their callers see them, and the threads that take turns at the backend. */
 #include "engine/internal.h"
 
+#include "base/system.h"
+#include "base/trace.h"
+
 #include <stdlib.h>
 
 static const double LONGEST_POLL_SECONDS = 0.1;
@@ -24,7 +27,9 @@ static void step_or_wait(engine *e) {
         return;
     }
     e->stepping = true;
+    span step = span_begin();
     engine_step(e);
+    span_end(step, "step", 0);
     engine_leave(e);
 }
 
@@ -93,6 +98,7 @@ job *engine_submit(engine *e, const int32_t *prompt, size_t count, const job_opt
     if (j) token_list_append(&j->tokens, prompt, count), token_list_append(&j->tokens, prompt + count - 1, 1);
     if (!j || j->tokens.failed) return free(j), NULL_MEMORY(err);
     j->engine = e;
+    j->submitted = clock_seconds();
     j->options = *options;
     j->sequence = sequence_new(&e->model->pools);
     j->draft = draft_state_new(e->drafter);

@@ -26,6 +26,7 @@ struct job {
     int passed_over; /* times that a shorter prompt went first */
     int rows;        /* its sure nodes in the pass that is being planned */
     weft_update totals;
+    double submitted;
     weft_error error;
 };
 

@@ -1,5 +1,6 @@
 /* One pass: grow the trees, compute, and take what they give. */
 #include "base/system.h"
+#include "base/trace.h"
 #include "engine/internal.h"
 
 static const double DECODING_SHARE = 0.5; /* of a chunk's time, that those who waited through it get to themselves */
@@ -18,6 +19,7 @@ typedef struct {
 } plan;
 
 static void retire(engine *e, job *j, weft_finish finish) {
+    trace_interval("request", j->submitted);
     j->totals.finish = finish;
     job_keep(e, j);
     job_forget(e, j);
@@ -169,7 +171,9 @@ static void learn_times(engine *e, const plan *p, double seconds) {
 
 /* Grows the trees and waits for their pass. */
 static bool compute(engine *e, plan *p, weft_error *err) {
+    span drafting = span_begin();
     grow_trees(e, p);
+    span_end(drafting, "draft", 0);
     double start = clock_seconds();
     pass work = {p->trees, p->n_jobs, p->outputs, p->n_outputs, .taps = e->drafter ? &e->drafter->taps : NULL};
     if (!model_forward(e->model, &work, err) ||
@@ -189,7 +193,9 @@ void engine_step(engine *e) {
     pthread_mutex_unlock(&e->lock);
     bool ok = compute(e, &p, &err);
     pthread_mutex_lock(&e->lock);
+    span sampling_all = span_begin();
     for (int i = 0; ok && i < p.n_jobs; i++) harvest(e, &p.shares[i], &p.trees[i], start);
+    span_end(sampling_all, "sample", 0);
     for (int i = 0; !ok && i < p.n_jobs; i++) {
         job *j = p.shares[i].job;
         j->error = err;

@@ -1,10 +1,12 @@
 #include "store/store.h"
 
+#include "base/trace.h"
 #include "format/gguf.h"
 #include "format/pth.h"
 #include "format/speculator.h"
 #include "model/family.h"
 #include "store/hub.h"
+#include "store/tuning.h"
 
 #include <string.h>
 
@@ -128,21 +130,21 @@ static bool load_model(opened_model *o, const char *quant, const weft_load_optio
 /* Says why a card that is there goes unused. */
 static bool fall_back_to_cpu(opened_model *o, const convert_options *how, const weft_error *why, weft_error *err) {
     if (o->backend) o->backend->destroy(o->backend);
-    o->backend = backend_open("cpu", how->threads, err);
+    o->backend = backend_open_tuned("cpu", how->threads, err);
     return o->backend && (why->code == WEFT_ERR_NOT_FOUND ||
                           progress_notice(how->progress, err, "using the CPU, not the card: %s", why->message));
 }
 
-bool store_open(opened_model *out, const char *name, const weft_load_options *options, bool allow_random,
-                weft_error *err) {
+static bool open_model(opened_model *out, const char *name, const weft_load_options *options, bool allow_random,
+                       weft_error *err) {
     *out = (opened_model){.spare_bytes = options->cache_memory};
- convert_options how;
+    convert_options how;
     path files;
     weft_error why;
     bool automatic = !options->device || !strcmp(options->device, "auto");
     if (!store_options(options, &how, err)) return false;
     /* A wrong choice fails before a download. */
-    out->backend = backend_open(automatic ? "cuda" : options->device, options->threads, automatic ? &why : err);
+    out->backend = backend_open_tuned(automatic ? "cuda" : options->device, options->threads, automatic ? &why : err);
     bool may_fall_back = automatic && out->backend;
     if ((!out->backend && !(automatic && fall_back_to_cpu(out, &how, &why, err))) ||
         !store_fetch(name, &how, &files, err))
@@ -159,10 +161,20 @@ bool store_open(opened_model *out, const char *name, const weft_load_options *op
     return store_open_drafter(out, name, options, &how, err);
 }
 
+bool store_open(opened_model *out, const char *name, const weft_load_options *options, bool allow_random,
+                weft_error *err) {
+    span loading = span_begin();
+    bool ok = open_model(out, name, options, allow_random, err);
+    span_end(loading, "load", 0);
+    return ok;
+}
+
 void store_close(opened_model *opened) {
+    span closing = span_begin();
     if (opened->backend) opened->backend->destroy(opened->backend);
     store_close_drafter(opened);
     model_free(opened->model);
     checkpoint_close(opened->files);
     *opened = (opened_model){0};
+    span_end(closing, "unload", 0);
 }

@@ -1,5 +1,6 @@
 #include "text/tokenizer_build.h"
 
+#include "base/trace.h"
 #include "base/utf8.h"
 #include "text/unicode.h"
 
@@ -47,9 +48,10 @@ bool tokenizer_add_token(tokenizer *t, added_token token, const char *content, s
 }
 
 tokenizer *tokenizer_load(const checkpoint *files, weft_error *err) {
-    if (!files->gguf) return tokenizer_from_folder(files->name, err);
-    tokenizer *t = tokenizer_from_gguf(files->metadata, err);
-    if (!t) error_prefix(err, "%s", files->name);
+    span loading = span_begin();
+    tokenizer *t = files->gguf ? tokenizer_from_gguf(files->metadata, err) : tokenizer_from_folder(files->name, err);
+    if (!t && files->gguf) error_prefix(err, "%s", files->name);
+    span_end(loading, "load", 0);
     return t;
 }
 
@@ -130,7 +132,9 @@ static bool encode(const tokenizer *t, marked text, unsigned flags, token_list *
                     valid, (uint8_t)text.text[valid]);
     encoder e = {.t = t, .read_markers = flags & WEFT_TOKENIZE_MARKERS, .out = out};
     if (flags & WEFT_TOKENIZE_START) token_list_append(out, t->before.ids, t->before.count);
+    span encoding = span_begin();
     cut_out(&e, &t->added[false], text, encode_normalized);
+    span_end(encoding, "tokenize", 0);
     if (flags & WEFT_TOKENIZE_START) token_list_append(out, t->after.ids, t->after.count);
     bytes_free(&e.normal);
     bytes_free(&e.normal_marks);

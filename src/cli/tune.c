@@ -1,0 +1,117 @@
+/* Tries other settings against the best so far. Two take turns, so that a noisy spell touches both. */
+#include "base/system.h"
+#include "base/threads.h"
+#include "cli/cli.h"
+#include "cli/terminal.h"
+#include "store/store.h"
+#include "store/tuning.h"
+
+#include <stdio.h>
+
+enum { PAIRS = 6, SECONDS = 50, GUESSES = 7 };
+static const double least_gain = 1.02, least_seconds = 0.05;
+
+typedef struct {
+    opened_model opened;
+    int prefill_rows;
+} contender;
+
+typedef struct {
+    const arguments *arguments;
+    contender best;
+    double deadline;
+    weft_error *err;
+} search;
+
+static bool open_contender(const search *s, int threads, contender *out) {
+    weft_load_options options = load_options(s->arguments);
+    options.device = "cpu", options.draft = "none", options.threads = threads, options.context = MAX_PASS_ROWS;
+    if (!store_open(&out->opened, s->arguments->operands[0], &options, true, s->err)) return false;
+    out->prefill_rows = out->opened.backend->prefill_rows;
+    return true;
+}
+
+static bool run_chain(const search *s, model *m, int n_rows, int n_outputs) {
+    int32_t tokens[MAX_PASS_ROWS];
+    for (int i = 0; i < n_rows; i++) tokens[i] = i % m->shape.vocabulary;
+    int32_t outputs[1 + GUESSES];
+    for (int i = 0; i < n_outputs; i++) outputs[i] = i;
+    sequence work = sequence_new(&m->pools);
+    token_tree chain = {.sequence = &work, .tokens = tokens, .n_sure = n_rows};
+    bool ok =
+        (!interrupted() || FAIL(s->err, WEFT_ERR_CANCELLED, "stopped")) &&
+        model_forward(m, &(pass){.trees = &chain, .n_trees = 1, .outputs = outputs, .n_outputs = n_outputs}, s->err) &&
+        model_read_logits(m, NULL, 0, 0, s->err);
+    sequence_clear(&work);
+    return ok;
+}
+
+/* Tokens a second, in chunks of a prompt, or else in a plain pass and a speculative one. 0 on failure. */
+static double speed_of(const search *s, const contender *c, bool prefill) {
+    model *m = c->opened.model;
+    double start = clock_seconds(), tokens = 0;
+    do {
+        if (prefill ? !run_chain(s, m, c->prefill_rows, 0)
+                    : !run_chain(s, m, 1, 1) || !run_chain(s, m, 1 + GUESSES, 1 + GUESSES))
+            return 0;
+        tokens += prefill ? c->prefill_rows : 2 + GUESSES;
+    } while (clock_seconds() - start < least_seconds);
+    return tokens / (clock_seconds() - start);
+}
+
+/* A winner is ahead in every pair, which one of equal speed is less than once in 64 times. */
+static bool duel(const search *s, const contender *rival, bool prefill, const char *label, bool *won) {
+    double gain = 0;
+    int pairs = 0;
+    for (*won = true; *won && pairs < PAIRS && clock_seconds() < s->deadline; pairs++) {
+        double speeds[2];
+        for (int turn = 0, side = pairs % 2; turn < 2; turn++, side = !side)
+            if ((speeds[side] = speed_of(s, side ? rival : &s->best, prefill)) == 0) return false;
+        gain += speeds[1] / speeds[0];
+        *won = speeds[1] > least_gain * speeds[0];
+    }
+    if (*won && pairs < PAIRS) *won = false, fprintf(stderr, "%s: out of time\n", label);
+    else fprintf(stderr, "%s: %.2f times the speed, %s\n", label, gain / pairs, *won ? "kept" : "not kept");
+    return true;
+}
+
+static bool try_threads(search *s, int threads) {
+    contender rival = {0};
+    bool won = false;
+    bool ok = open_contender(s, threads, &rival) && speed_of(s, &rival, false) > 0 &&
+              duel(s, &rival, false, path_format("threads %d", threads).text, &won);
+    store_close(ok && won ? &s->best.opened : &rival.opened);
+    if (ok && won) s->best = rival;
+    return ok;
+}
+
+static bool try_rows(search *s, int rows) {
+    contender rival = {s->best.opened, rows};
+    bool won;
+    if (rows > rival.opened.model->context) return true;
+    if (!duel(s, &rival, true, path_format("prefill rows %d", rows).text, &won)) return false;
+    if (won) s->best.prefill_rows = rows;
+    return true;
+}
+
+static bool run(const arguments *a, weft_error *err) {
+    search s = {a, .err = err};
+    int cores = MIN(system_cores(), MAX_THREADS);
+    /* Fewer threads spare slow cores and a full bus; more use both threads of a core. */
+    const int threads[] = {cores, MIN(2 * cores, MAX_THREADS), cores - 1, 3 * cores / 4, cores / 2},
+              rows[] = {64, 32, 256};
+    bool ok = open_contender(&s, cores, &s.best) && speed_of(&s, &s.best, false) > 0;
+    s.deadline = clock_seconds() + SECONDS;
+    for (size_t i = 1; ok && i < COUNT_OF(threads) && clock_seconds() < s.deadline; i++)
+        if (threads[i] && threads[i] != threads[i - 1]) ok = try_threads(&s, threads[i]);
+    if (ok) s.best.prefill_rows = MIN(s.best.prefill_rows, s.best.opened.model->context);
+    for (size_t i = 0; ok && i < COUNT_OF(rows); i++) ok = try_rows(&s, rows[i]);
+    ok = ok && tuning_save((tuning){s.best.opened.backend->threads, s.best.prefill_rows}, err);
+    if (ok) printf("threads %d, prefill rows %d\n", s.best.opened.backend->threads, s.best.prefill_rows);
+    store_close(&s.best.opened);
+    return ok;
+}
+
+const command tune_command = {"tune", "MODEL", "Find the CPU settings that are fastest on this machine, and keep them.",
+                              1,      1,       OPTION_BIT(OPTION_QUANT),
+                              run};
