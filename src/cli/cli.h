@@ -38,6 +38,7 @@ typedef enum {
     OPTION_NO_THINK,
     OPTION_RAW,
     OPTION_OUT,
+    OPTION_THOROUGH,
     OPTION_PLAIN,
     OPTION_TEXT,
     OPTION_IDS,
@@ -60,6 +61,7 @@ typedef enum {
 
 #define OPTION_BIT(id) ((uint64_t)1 << (id))
 #define OPTION_RANGE(first, last) (2 * OPTION_BIT(last) - OPTION_BIT(first))
+#define CONVERT_OPTIONS (OPTION_BIT(OPTION_QUANT) | OPTION_BIT(OPTION_THREADS) | OPTION_BIT(OPTION_DEVICE))
 #define LOAD_OPTIONS OPTION_RANGE(OPTION_QUANT, OPTION_PROFILE)
 #define CACHE_OPTIONS OPTION_RANGE(OPTION_CACHE_DIR, OPTION_CACHE_MEMORY)
 
@@ -100,3 +102,7 @@ void suggest_models(void);
 /* The tokens of a text file, and those that the model wants before a text. */
 bool text_file_tokens(const checkpoint *files, const char *name, token_list *start, token_list *tokens,
                       weft_error *err);
+
+/* Says on standard error how far a model is from the original, over these pieces of text. */
+bool report_distance(const arguments *a, const char *name, const char *original, const token_list *pieces, size_t count,
+                     weft_error *err);

@@ -185,16 +185,38 @@ static bool report(const evaluation *e, bool as_json, weft_error *err) {
     return report_print(&r, err);
 }
 
+static void close_models(evaluation *e) {
+    for (int i = 0; i < e->n_models; i++) {
+        sequence_clear(&e->models[i].sequence);
+        free(e->models[i].logits);
+        store_close(&e->models[i].opened);
+    }
+}
+
+bool report_distance(const arguments *a, const char *name, const char *original, const token_list *pieces, size_t count,
+                     weft_error *err) {
+    evaluation e = {0};
+    weft_load_options options = load_options(a);
+    options.draft = "none", options.quant = "none";
+    bool ok = add_model(&e, name, &options, err) && add_model(&e, original, &options, err);
+    for (size_t i = 0; ok && i < count; i++) {
+        e.tokens = pieces[i];
+        ok = score_piece(&e, 0, MIN(e.tokens.count, (size_t)e.models[1].opened.model->context), err);
+    }
+    clear_progress();
+    if (ok)
+        fprintf(stderr, "mean KL divergence %.5f over %zu held-out tokens\n", e.divergence / (double)e.compared,
+                e.compared);
+    close_models(&e);
+    return ok;
+}
+
 static bool eval(const arguments *a, weft_error *err) {
     evaluation e = {0};
     const char *save = a->text[OPTION_SAVE_LOGITS];
     bool ok = set_up(&e, a, err) && (save ? score_and_save(&e, save, err) : score(&e, err)) &&
               report(&e, a->text[OPTION_JSON], err);
-    for (int i = 0; i < e.n_models; i++) {
-        sequence_clear(&e.models[i].sequence);
-        free(e.models[i].logits);
-        store_close(&e.models[i].opened);
-    }
+    close_models(&e);
     token_list_free(&e.start);
     token_list_free(&e.tokens);
     return ok;

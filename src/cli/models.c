@@ -1,4 +1,4 @@
-/* The commands that look after the models on this machine: pull, quantize, list and rm. */
+/* The commands that look after the models on this machine: pull, list and rm. */
 #include "cli/cli.h"
 #include "cli/report.h"
 #include "cli/terminal.h"
@@ -7,8 +7,6 @@
 
 #include <stdio.h>
 #include <string.h>
-
-#define CONVERT_OPTIONS (OPTION_BIT(OPTION_QUANT) | OPTION_BIT(OPTION_THREADS) | OPTION_BIT(OPTION_DEVICE))
 
 static bool pull(const arguments *a, weft_error *err) {
     weft_load_options given = load_options(a);
@@ -24,32 +22,6 @@ const command pull_command = {
     "pull", "MODEL", "Download and convert a model and its drafter, and print where the model is.",
     1,      1,       CONVERT_OPTIONS | OPTION_BIT(OPTION_DRAFT),
     pull};
-
-static bool quantize(const arguments *a, weft_error *err) {
-    weft_load_options given = load_options(a);
-    convert_options options;
-    if (!store_options(&given, &options, err)) return false;
-    const char *out = a->text[OPTION_OUT];
-    if (!out || !*out) return FAIL(err, WEFT_ERR_ARGUMENT, "name the folder to create with --out DIR");
-    if (!strcmp(options.quant, "none")) return FAIL(err, WEFT_ERR_ARGUMENT, "quantize needs --quant q4 or q8");
-    convert_options as_stored = options;
-    as_stored.quant = "none";
-    path source;
-    if (is_hub_name(a->operands[0]) ? hub_tag(a->operands[0]) != NULL : checkpoint_is_gguf(a->operands[0]))
-        return FAIL(err, WEFT_ERR_UNSUPPORTED, "weft runs a GGUF as it is; to quantize, name the model's safetensors");
-    if (!store_fetch(a->operands[0], &as_stored, &source, err) || !converted_export(source.text, out, &options, err))
-        return false;
-    puts(out);
-    return true;
-}
-
-const command quantize_command = {"quantize",
-                                  "MODEL --out DIR",
-                                  "Convert a model into a folder of your own.",
-                                  1,
-                                  1,
-                                  CONVERT_OPTIONS | OPTION_BIT(OPTION_OUT),
-                                  quantize};
 
 static void list_row(bytes *rows, bool as_json, const char *name, const char *form, uint64_t size) {
     if (!as_json) {

@@ -10,6 +10,7 @@ activations projection_prepare(model *m, const projection *p, buffer *in, buffer
                                                   .channel_scales = p->channel_scales,
                                                   .out = out});
     if (p->squares) m->backend->sum_squares(m->backend, &(op_sum_squares){out, p->squares});
+    if (m->watch) m->watch(m->watcher, p, out);
     return out;
 }
 

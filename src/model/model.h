@@ -49,8 +49,10 @@ struct model {
     float *logits; /* one row, on the host */
 
     /* What was loaded, for conversion. */
-    bytes matrices; /* stored_matrix, in the order of use */
-    bytes kept;     /* const tensor *: all the others */
+    bytes matrices;                                                    /* stored_matrix, in the order of use */
+    bytes kept;                                                        /* const tensor *: all the others */
+    void (*watch)(void *watcher, const projection *p, activations in); /* if set, sees each projection's inputs */
+    void *watcher;
     arena memory;
 };
 

@@ -57,17 +57,26 @@ static float best_scale(const float values[GROUP_COLS], float limit, const float
     return scale;
 }
 
-void round_group(weight_type type, float values[GROUP_COLS], uint8_t *block) {
+static inline uint8_t round_value(float *value, float aim, float scale, float limit) {
+    float code = nearest_code(aim, limit);
+    *value -= code * scale;
+    return (uint8_t)(code + limit);
+}
+
+void round_group(weight_type type, float values[GROUP_COLS], const float (*feedback)[GROUP_COLS], uint8_t *block) {
     static const float reaches[] = {1, 0.94f, 1.06f, 0.88f, 1.12f, 1.19f, 1.28f};
     bool four_bits = type == WEIGHT_Q4;
     float limit = four_bits ? 8 : 128;
     half stored = half_from_float(best_scale(values, limit, reaches, four_bits ? COUNT_OF(reaches) : 1));
     float scale = half_to_float(stored), inverse = scale != 0 ? 1 / scale : 0;
     uint8_t codes[GROUP_COLS];
-    for (int i = 0; i < GROUP_COLS; i++) {
-        float code = nearest_code(values[i] * inverse, limit);
-        values[i] -= code * scale;
-        codes[i] = (uint8_t)(code + limit);
+    float aims[GROUP_COLS];
+    memcpy(aims, values, sizeof aims);
+    for (int i = 0; !feedback && i < GROUP_COLS; i++)
+        codes[i] = round_value(&values[i], aims[i] * inverse, scale, limit);
+    for (int i = GROUP_COLS; feedback && i--;) {
+        codes[i] = round_value(&values[i], aims[i] * inverse, scale, limit);
+        for (int k = 0; k < GROUP_COLS; k++) aims[k] += values[i] * feedback[i][k];
     }
     if (four_bits)
         for (int i = 0; i < GROUP_COLS / 2; i++)

@@ -13,5 +13,6 @@ void hadamard(float values[GROUP_COLS]);
  * Inputs that were never seen (all zeros) get scales that are signs alone. */
 void channel_scales_from_squares(float *values, int cols, uint64_t seed);
 
-/* Rounds one group of a row, already scaled and rotated, to a block of q4 or q8. Leaves the error in `values`. */
-void round_group(weight_type type, float values[GROUP_COLS], uint8_t *block);
+/* Rounds one group of a row, already scaled and rotated, to a block of q4 or q8. Leaves the error in `values`.
+ * `feedback` is NULL, or the group's own square of L (see feedback.h). */
+void round_group(weight_type type, float values[GROUP_COLS], const float (*feedback)[GROUP_COLS], uint8_t *block);

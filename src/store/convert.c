@@ -6,6 +6,7 @@
 #include "format/safetensors.h"
 #include "format/speculator.h"
 #include "model/loader.h"
+#include "quant/feedback.h"
 #include "quant/rounding.h"
 #include "store/calibration.h"
 
@@ -14,6 +15,14 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+
+enum { MAX_WATCHED = 32 }; /* projections of one layer */
+
+typedef struct {
+    const projection *projection;
+    bytes inputs;  /* rows of floats, padded to whole groups */
+    float *factor; /* made from them when first needed */
+} watched_inputs;
 
 typedef struct {
     const convert_options *options;
@@ -25,6 +34,7 @@ typedef struct {
     calibration calibration;
     buffer *residual; /* of every calibration token, after the layers so far */
     safetensors_writer writer;
+    watched_inputs watched[MAX_WATCHED];
 
     uint64_t done, total; /* parameters */
     weft_error *err;
@@ -71,8 +81,12 @@ static bool prepare_calibration(converter *c) {
                          "no tokenizer: calibrating on random tokens, which costs quality"))
         return false;
     uint64_t seed = 0, tokens = 0;
+    c->calibration.count = CALIBRATION_PIECES;
+    for (const token_list *more = c->options->more_pieces;
+         c->calibration.count < CALIBRATION_PIECES + (int)c->options->n_more_pieces; more++)
+        token_list_append(&c->calibration.pieces[c->calibration.count++], more->ids, more->count);
     int length = MIN(m->context, CALIBRATION_PIECE_TOKENS);
-    for (token_list *piece = c->calibration.pieces; piece < c->calibration.pieces + CALIBRATION_PIECES; piece++) {
+    for (token_list *piece = c->calibration.pieces; piece < c->calibration.pieces + c->calibration.count; piece++) {
         for (int i = piece->count ? length : 0; i < length; i++)
             token_list_append(piece, &(int32_t){(int32_t)(random_next(&seed) % (uint64_t)m->shape.vocabulary)}, 1);
         if (piece->failed) return FAIL_MEMORY(c->err);
@@ -82,12 +96,42 @@ static bool prepare_calibration(converter *c) {
     return c->residual || FAIL_MEMORY(c->err);
 }
 
+static watched_inputs *find_watched(converter *c, const projection *p) {
+    for (watched_inputs *w = c->watched; w < c->watched + MAX_WATCHED; w++)
+        if (w->projection == p) return w;
+    return NULL;
+}
+
+/* A model is converted on the CPU, where reading cannot fail. A lack of memory sticks in the bytes. */
+static void keep_inputs(void *watcher, const projection *p, activations in) {
+    converter *c = watcher;
+    watched_inputs *w = find_watched(c, p);
+    if (!w && !(w = find_watched(c, NULL))) return;
+    w->projection = p;
+    size_t size = sizeof(float) * (size_t)in.cols, padded = ROUND_UP(size, sizeof(float) * GROUP_COLS);
+    for (int r = 0; r < in.n_rows; r++) {
+        void *row = bytes_extend(&w->inputs, padded);
+        if (row)
+            c->model->backend->read(c->model->backend, memset(row, 0, padded), buffer_at(in.floats, (size_t)r * size),
+                                    size, NULL);
+    }
+}
+
+static void forget_watched(converter *c) {
+    for (watched_inputs *w = c->watched; w < c->watched + MAX_WATCHED; w++) {
+        bytes_free(&w->inputs);
+        free(w->factor);
+        *w = (watched_inputs){0};
+    }
+}
+
 /* Takes every calibration token through one layer; the layer after the last is the head's norm. */
 static bool watch_layer(converter *c, int layer) {
     model *m = c->model;
     buffer *residual = c->residual;
     bool ok = true;
-    for (int i = 0; ok && i < CALIBRATION_PIECES; i++) {
+    m->watch = c->options->n_more_pieces ? keep_inputs : NULL, m->watcher = c;
+    for (int i = 0; ok && i < c->calibration.count; i++) {
         const token_list *piece = &c->calibration.pieces[i];
         sequence s = sequence_new(&m->pools);
         for (size_t first = 0; ok && first < piece->count; first += MAX_PASS_ROWS) {
@@ -105,6 +149,7 @@ static bool watch_layer(converter *c, int layer) {
         sequence_clear(&s);
         ok = ok && progress_step(c->options->progress, "converting", c->done, c->total, c->err);
     }
+    m->watch = NULL;
     return ok;
 }
 
@@ -148,8 +193,8 @@ static void read_entries(const stored_matrix *from, int row, int col, int count,
     floats_read(m->type, (const uint8_t *)from->data + ((size_t)row * (size_t)m->cols + (size_t)col) * element,
                 (size_t)count, values);
     if (!from->block_scales) return;
-    float scale =
-        block_scale_at(from->block_scales, (size_t)(row / FP8_BLOCK * CEIL_DIV(m->cols, FP8_BLOCK) + col / FP8_BLOCK));
+    float scale = block_scale_at(from->block_scales, (size_t)row / FP8_BLOCK * CEIL_DIV((size_t)m->cols, FP8_BLOCK) +
+                                                         (size_t)col / FP8_BLOCK);
     for (int i = 0; i < count; i++) values[i] *= scale;
 }
 
@@ -208,27 +253,82 @@ typedef struct {
     int n_planes; /* the second rounds what the first left */
     uint8_t *planes[2];
     atomic_bool *damaged;
+    const float *factor; /* for error feedback; may be NULL */
+    float *errors;       /* with it, [threads][padded columns][GROUP_COLS rows] */
 } rounding_job;
+
+static void read_group(const rounding_job *job, int row, int col, float values[GROUP_COLS]) {
+    memset(values, 0, sizeof(float) * GROUP_COLS);
+    read_entries(job->from, row, col, MIN(GROUP_COLS, job->from->matrix->cols - col), values);
+    for (int i = 0; i < GROUP_COLS; i++) values[i] /= job->channel_scales[col + i];
+    hadamard(values);
+    if (!isfinite(values[0])) *job->damaged = true; /* the sum of them all */
+}
+
+static void put_group(const rounding_job *job, int plane, int row, int col, float values[GROUP_COLS], tile feedback) {
+    uint8_t block[MAX_BLOCK_BYTES];
+    uint64_t at = weight_matrix_bytes(job->type, row - row % PANEL_ROWS, job->from->matrix->cols) +
+                  weight_matrix_bytes(job->type, PANEL_ROWS, col);
+    round_group(job->type, values, (const float(*)[GROUP_COLS])feedback, block);
+    panel_put_block(job->type, job->planes[plane] + at, row % PANEL_ROWS, block);
+}
 
 static void round_panel(const void *argument, int panel, int thread) {
     (void)thread;
     const rounding_job *job = argument;
     const matrix *m = job->from->matrix;
-    uint64_t at = weight_matrix_bytes(job->type, panel * PANEL_ROWS, m->cols);
-    for (int col = 0; col < m->cols; col += GROUP_COLS, at += weight_matrix_bytes(job->type, PANEL_ROWS, GROUP_COLS)) {
+    for (int col = 0; col < m->cols; col += GROUP_COLS)
         for (int row = panel * PANEL_ROWS; row < MIN((panel + 1) * PANEL_ROWS, m->rows); row++) {
-            float values[GROUP_COLS] = {0};
-            read_entries(job->from, row, col, MIN(GROUP_COLS, m->cols - col), values);
-            for (int i = 0; i < GROUP_COLS; i++) values[i] /= job->channel_scales[col + i];
-            hadamard(values);
-            if (!isfinite(values[0])) *job->damaged = true; /* the sum of them all */
-            for (int plane = 0; plane < job->n_planes; plane++) {
-                uint8_t block[MAX_BLOCK_BYTES];
-                round_group(job->type, values, block);
-                panel_put_block(job->type, job->planes[plane] + at, row % PANEL_ROWS, block);
+            float values[GROUP_COLS];
+            read_group(job, row, col, values);
+            for (int plane = 0; plane < job->n_planes; plane++) put_group(job, plane, row, col, values, NULL);
+        }
+}
+
+/* GROUP_COLS rows at a time. Each group is first moved to the values that best make up for the later groups' errors. */
+static void round_with_feedback(const void *argument, int band, int thread) {
+    enum { N = GROUP_COLS };
+    const rounding_job *job = argument;
+    size_t cols = (size_t)ROUND_UP(job->from->matrix->cols, N);
+    float *errors = job->errors + (size_t)thread * cols * N;
+    for (size_t end = cols; end; end -= N) {
+        size_t col = end - N;
+        tile shifts = {0}, own = {0}; /* [rows][columns] */
+        tile_add_products(shifts, errors + end * N, N, job->factor + MIN(end, cols - 1) * cols + col, cols, cols - end);
+        for (size_t j = 0; j < N; j++) memcpy(own[j], job->factor + (col + j) * cols + col, j * sizeof(float));
+        for (int r = 0; r < MIN(N, job->from->matrix->rows - band * N); r++) {
+            float values[N], *shift = shifts[r];
+            read_group(job, band * N + r, (int)col, values);
+            for (int j = N; j--;) {
+                float moved = shift[j];
+                for (int k = 0; k < N; k++) shift[k] -= moved * own[j][k];
             }
+            for (int j = 0; j < N; j++) values[j] += shift[j];
+            put_group(job, 0, band * N + r, (int)col, values, own);
+            for (size_t j = 0; j < N; j++) errors[(col + j) * N + (size_t)r] = values[j] -= shift[j];
+            if (job->n_planes > 1) put_group(job, 1, band * N + r, (int)col, values, NULL);
         }
     }
+}
+
+/* Leaves the job as it is if the matrix's inputs were not watched, as those inside an expert are not. */
+static bool prepare_feedback(converter *c, rounding_job *job) {
+    watched_inputs *w = find_watched(c, job->from->input);
+    if (!w) return true;
+    size_t cols = (size_t)ROUND_UP(w->projection->cols, GROUP_COLS), count = w->inputs.length / sizeof(float);
+    if (!w->factor && !w->inputs.failed) {
+        float *inputs = (float *)w->inputs.data;
+        for (size_t at = 0; at < count; at += GROUP_COLS) {
+            const float *scales = job->channel_scales + at % cols;
+            for (size_t i = 0; i < GROUP_COLS; i++) inputs[at + i] *= scales[i];
+            hadamard(inputs + at);
+        }
+        w->factor = feedback_factor(c->pool, inputs, count / cols, (int)cols);
+        bytes_free(&w->inputs);
+    }
+    job->factor = w->factor;
+    job->errors = w->factor ? calloc((size_t)thread_pool_count(c->pool) * cols * GROUP_COLS, sizeof(float)) : NULL;
+    return job->errors || FAIL_MEMORY(c->err);
 }
 
 static bool fail_not_finite(converter *c, const char *name) {
@@ -241,7 +341,7 @@ static bool write_rounded(converter *c, const stored_matrix *from, const float *
     const matrix *m = from->matrix;
     atomic_bool damaged = false;
     /* A pass reads one row of a table that is not the head, so its bits cost no time. */
-    rounding_job job = {from, channel_scales, p == &c->model->embedding ? WEIGHT_Q8 : c->type, 1, {NULL}, &damaged};
+    rounding_job job = {from, channel_scales, p == &c->model->embedding ? WEIGHT_Q8 : c->type, 1, .damaged = &damaged};
     if (p == &c->model->head && job.type == WEIGHT_Q4) job.n_planes = 2;
     const weight_format *format = &weight_formats[job.type];
     tensor out = {
@@ -252,8 +352,11 @@ static bool write_rounded(converter *c, const stored_matrix *from, const float *
     job.planes[0] = system_reserve(out.size * (size_t)job.n_planes);
     if (!job.planes[0]) return FAIL_MEMORY(c->err);
     job.planes[1] = job.planes[0] + out.size;
-    thread_pool_run(c->pool, round_panel, &job, (int)out.shape[0]);
-    bool ok = !damaged || fail_not_finite(c, from->name);
+    bool ok = prepare_feedback(c, &job);
+    if (job.errors) thread_pool_run(c->pool, round_with_feedback, &job, CEIL_DIV(m->rows, GROUP_COLS));
+    else if (ok) thread_pool_run(c->pool, round_panel, &job, (int)out.shape[0]);
+    free(job.errors);
+    ok = ok && (!damaged || fail_not_finite(c, from->name));
     for (int plane = 0; ok && plane < job.n_planes; plane++) {
         path name = path_format("%s%s.%s", from->name, plane ? ".remainder" : "", format->name);
         out.name = name.text;
@@ -295,6 +398,7 @@ static bool write_matrices(converter *c, const model *m) {
         if (m == c->model && layer >= 0 && !watch_layer(c, layer)) return false;
         while (next < end && next->layer == layer)
             if (!write_matrix(c, next++)) return false;
+        forget_watched(c);
         for (; done < next; done++)
             system_forget_mapped(done->data,
                                  weight_matrix_bytes(done->matrix->type, done->matrix->rows, done->matrix->cols));
@@ -402,7 +506,8 @@ bool convert_model(const char *source, const char *out, const convert_options *o
     backend *device = files && !speculator ? backend_open("cpu", options->threads, err) : NULL;
     bool ok = (speculator ? load_drafter(&c, files) : device && load_model(&c, files, device)) &&
               (c.pool = thread_pool_new(options->threads, err)) && write_model(&c, out);
-    for (int i = 0; i < CALIBRATION_PIECES; i++) token_list_free(&c.calibration.pieces[i]);
+    forget_watched(&c);
+    for (size_t i = 0; i < COUNT_OF(c.calibration.pieces); i++) token_list_free(&c.calibration.pieces[i]);
     if (device) device->destroy(device);
     drafter_free(c.drafter);
     if (!speculator) model_free(c.model);

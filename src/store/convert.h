@@ -9,8 +9,10 @@ typedef struct {
 
     int threads;
     progress progress;
-    model *target;            /* of a drafter, which is watched at work for it */
-    const checkpoint *dflash; /* of a Weaver, likewise */
+    model *target;                 /* of a drafter, which is watched at work for it */
+    const checkpoint *dflash;      /* of a Weaver, likewise */
+    const token_list *more_pieces; /* to calibrate on; with any, rounding has error feedback */
+    size_t n_more_pieces;
 } convert_options;
 
 /* Opens the files as what the options say they are: a model, a drafter or a Weaver. */

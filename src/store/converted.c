@@ -1,7 +1,7 @@
 #include "store/converted.h"
 
-#include "base/system.h"
 #include "base/lock.h"
+#include "base/system.h"
 #include "format/speculator.h"
 #include "store/calibration.h"
 #include "store/hub.h"
@@ -183,11 +183,15 @@ static bool is_new_or_empty(const char *folder) {
     return !entry;
 }
 
+bool converted_check_export(const char *out, weft_error *err) {
+    return is_new_or_empty(absolute_path(out).text) ||
+           FAIL(err, WEFT_ERR_IO, "%s exists and is not an empty folder; remove it or choose another name", out);
+}
+
 bool converted_export(const char *source, const char *out, const convert_options *options, weft_error *err) {
     path folder = absolute_path(out);
-    if (!is_new_or_empty(folder.text))
-        return FAIL(err, WEFT_ERR_IO, "%s exists and is not an empty folder; remove it or choose another name", out);
-    return publish(NULL, source, path_format("%s.partial-%ld", folder.text, (long)getpid()).text, folder.text, options,
+    return converted_check_export(out, err) &&
+           publish(NULL, source, path_format("%s.partial-%ld", folder.text, (long)getpid()).text, folder.text, options,
                    err);
 }
 

@@ -27,6 +27,7 @@ bool converted_make(const origin *from, const char *source, const convert_option
 
 /* The same into a folder of the user's, which must be new or empty. */
 bool converted_export(const char *source, const char *out, const convert_options *options, weft_error *err);
+bool converted_check_export(const char *out, weft_error *err);
 
 typedef struct {
     const char *name, *quant;

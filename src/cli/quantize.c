@@ -1,0 +1,149 @@
+/* Converts into a folder of the user's. The thorough way first gathers more text, and holds some of it out. */
+#include "cli/cli.h"
+#include "cli/terminal.h"
+#include "store/calibration.h"
+#include "store/hub.h"
+#include "store/store.h"
+
+#include <stdio.h>
+
+enum { HELD_OUT_SHARE = 12 }; /* one piece in so many */
+
+static const char *const requests[] = {
+    "Write a news report about a flood in a mountain town.",
+    "Write a Python class for a least-recently-used cache, with tests.",
+    "Explain how vaccines train the immune system.",
+    "A tank fills at 12 litres a minute and drains at 5. How long do 420 litres take? Show each step.",
+    "Tell a story about a lighthouse keeper who finds a letter.",
+    "Write a C function that parses a line of CSV, and explain it.",
+    "Write an encyclopaedia entry on the Ottoman Empire.",
+    "Draft a polite email that asks a supplier for a refund.",
+    "Give a JSON description of three products, with prices and stock.",
+    "Write a match report of a football final, with quotes from the managers.",
+    "Prove that the square root of two is irrational.",
+    "Write a shell script that backs up a folder and deletes old copies.",
+    "Escribe una receta de sopa de lentejas.",
+    "Write the biography of a nineteenth-century composer.",
+    "Write a JavaScript component that searches a list as the user types.",
+    "Compare renting and buying a home, with a table.",
+    "请介绍一下长江的地理和历史。",
+    "Write the abstract and introduction of a paper on soil bacteria.",
+    "Write SQL that finds each customer's largest order, and explain its plan.",
+    "Write a dialogue between a patient and a pharmacist.",
+    "Report on a parliament's debate about a new tax.",
+    "Implement Dijkstra's algorithm in Python, with a docstring.",
+    "Explique le fonctionnement d'un moteur électrique.",
+    "Write a review of a film that disappointed you.",
+    "Write the terms of a contract for hiring a van.",
+    "Describe the geography, climate and economy of New Zealand."};
+
+typedef struct {
+    token_list pieces[MORE_CALIBRATION_PIECES];
+    size_t count;
+} gathered;
+
+static bool encode_request(const weft_model *m, const char *text, token_list *out, weft_error *err) {
+    weft_model_info info = {.size = sizeof info};
+    weft_model_describe(m, &info);
+    int32_t *ids = NULL;
+    size_t count;
+    weft_chat *chat = weft_chat_new(err);
+    bool ok =
+        chat && (info.has_chat_template ? weft_chat_add(chat, "user", text, strlen(text), err) &&
+                                              weft_chat_prompt(m, chat, &ids, &count, err)
+                                        : weft_tokenize(m, text, strlen(text), WEFT_TOKENIZE_START, &ids, &count, err));
+    if (ok) token_list_append(out, ids, MIN(count, (size_t)info.context / 2));
+    weft_free(ids);
+    weft_chat_free(chat);
+    return ok && (!out->failed || FAIL_MEMORY(err));
+}
+
+/* The quick conversion writes the text, all replies at once. */
+static bool let_the_model_write(const arguments *a, gathered *g, weft_error *err) {
+    weft_load_options options = load_options(a);
+    options.draft = "none";
+    weft_model *m = weft_model_load(a->operands[0], &options, err);
+    weft_request *replies[COUNT_OF(requests)] = {0};
+    bool ok = m;
+    for (; ok && g->count < COUNT_OF(requests); g->count++) {
+        token_list *piece = &g->pieces[g->count];
+        ok = encode_request(m, requests[g->count], piece, err);
+        weft_generate_options how = {sizeof how, g->count, MAX(1, CALIBRATION_PIECE_TOKENS - (int)piece->count),
+                                     .temperature = 1};
+        ok = ok && (replies[g->count] = weft_submit(m, piece->ids, piece->count, &how, err));
+    }
+    for (size_t i = 0; ok && i < g->count; i++)
+        for (weft_update update = {.size = sizeof update}; ok && update.finish == WEFT_RUNNING;) {
+            ok = progress_step((progress){.report = show_progress}, "writing text",
+                               i * CALIBRATION_PIECE_TOKENS + g->pieces[i].count, g->count * CALIBRATION_PIECE_TOKENS,
+                               err) &&
+                 weft_poll(replies[i], &update, err);
+            if (ok && update.n_tokens) token_list_append(&g->pieces[i], update.tokens, update.n_tokens);
+        }
+    for (size_t i = 0; i < g->count; i++) weft_request_free(replies[i]);
+    weft_model_free(m);
+    return ok;
+}
+
+/* Takes pieces from all over a long text. */
+static bool cut_text(const char *source, const char *name, gathered *g, weft_error *err) {
+    token_list start = {0}, tokens = {0};
+    checkpoint *files = checkpoint_open_text(source, err);
+    bool ok = files && text_file_tokens(files, name, &start, &tokens, err);
+    size_t length = CALIBRATION_PIECE_TOKENS - MIN(start.count, CALIBRATION_PIECE_TOKENS / 2);
+    ok = ok &&
+         (tokens.count >= 2 * length ||
+          FAIL(err, WEFT_ERR_FORMAT, "%s has %zu tokens; give a text of at least %zu", name, tokens.count, 2 * length));
+    g->count = ok ? MIN(tokens.count / length, COUNT_OF(g->pieces)) : 0;
+    for (size_t i = 0; i < g->count; i++) {
+        if (start.count) token_list_append(&g->pieces[i], start.ids, start.count);
+        token_list_append(&g->pieces[i], tokens.ids + i * (tokens.count / g->count), length);
+    }
+    checkpoint_close(files);
+    token_list_free(&start);
+    token_list_free(&tokens);
+    return ok;
+}
+
+static bool convert_thoroughly(const arguments *a, const char *source, convert_options options, weft_error *err) { const char *text = a->text[OPTION_TEXT], *out = a->text[OPTION_OUT];
+    gathered g = {0};
+    bool ok = text ? cut_text(source, text, &g, err) : let_the_model_write(a, &g, err);
+    for (size_t i = 0; ok && i < g.count; i++) ok = !g.pieces[i].failed || FAIL_MEMORY(err);
+    size_t n_held_out = CEIL_DIV(g.count, HELD_OUT_SHARE);
+    options.more_pieces = g.pieces + n_held_out, options.n_more_pieces = g.count - n_held_out;
+    ok = ok && converted_export(source, out, &options, err) &&
+         (report_distance(a, out, source, g.pieces, n_held_out, err) ||
+          FAIL_IN(err, "%s is ready, but was not measured", out));
+    for (size_t i = 0; i < g.count; i++) token_list_free(&g.pieces[i]);
+    return ok;
+}
+
+static bool quantize(const arguments *a, weft_error *err) {
+    weft_load_options given = load_options(a);
+    convert_options options;
+    if (!store_options(&given, &options, err)) return false;
+    const char *out = a->text[OPTION_OUT];
+    if (!out || !*out) return FAIL(err, WEFT_ERR_ARGUMENT, "name the folder to create with --out DIR");
+    if (!strcmp(options.quant, "none")) return FAIL(err, WEFT_ERR_ARGUMENT, "quantize needs --quant q4 or q8");
+    if (a->text[OPTION_TEXT] && !a->text[OPTION_THOROUGH])
+        return FAIL(err, WEFT_ERR_ARGUMENT, "--text needs --thorough");
+    convert_options as_stored = options;
+    as_stored.quant = "none";
+    path source;
+    if (is_hub_name(a->operands[0]) ? hub_tag(a->operands[0]) != NULL : checkpoint_is_gguf(a->operands[0]))
+        return FAIL(err, WEFT_ERR_UNSUPPORTED, "weft runs a GGUF as it is; to quantize, name the model's safetensors");
+    if (!converted_check_export(out, err) || !store_fetch(a->operands[0], &as_stored, &source, err) ||
+        !(a->text[OPTION_THOROUGH] ? convert_thoroughly(a, source.text, options, err)
+                                   : converted_export(source.text, out, &options, err)))
+        return false;
+    puts(out);
+    return true;
+}
+
+const command quantize_command = {"quantize",
+                                  "MODEL --out DIR",
+                                  "Convert a model into a folder of your own.",
+                                  1,
+                                  1,
+                                  CONVERT_OPTIONS | OPTION_RANGE(OPTION_OUT, OPTION_THOROUGH) | OPTION_BIT(OPTION_TEXT),
+                                  quantize};
