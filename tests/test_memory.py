@@ -42,6 +42,7 @@ def test_a_pass_with_more_experts_than_the_cache_holds(weft, logits_of, tmp_path
         few_and_narrow = {"num_hidden_layers": 1, "n_routed_experts": 200, "moe_intermediate_size": 64}
         model = replace(model, config=model.config | few_and_narrow)
     folder, options = tiny_models.write_model(tmp_path / "model", name, model), ["--quant", quant, "--ctx", 64]
+    options += ["--device", "cpu"]
     whole = logits_of(folder, IDS, *options)
     options += ["--memory", f"{least_memory(weft, folder, *options) - 2}M"]
     assert np.array_equal(logits_of(folder, IDS, *options), whole)

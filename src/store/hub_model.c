@@ -38,13 +38,14 @@ bool download_model(const char *name, const convert_options *options, path *file
     bool ok = hub_plan(name, HUB_WHOLE, &plan, err);
     checkpoint *preview = ok ? hub_plan_take_preview(plan) : NULL;
     ok = ok && check_runs(preview, err);
+    bool as_stored = hub_tag(name) || !strcmp(options->quant, "none") ||
+                     (preview && json_equals(json_get(preview->config, "expert_dtype"), "fp4"));
     checkpoint_close(preview);
     if (ok) {
         double seconds = convert_expected_seconds(hub_plan_weight_bytes(plan) / 2, options);
         path then = path_format(", then converting it to %s in about %s", options->quant, human_seconds(seconds).text);
         ok = progress_notice(options->progress, err, "downloading %s (%s)%s; this happens once", name,
-                             human_bytes(hub_plan_missing_bytes(plan)).text,
-                             hub_tag(name) || !strcmp(options->quant, "none") ? "" : then.text) &&
+                             human_bytes(hub_plan_missing_bytes(plan)).text, as_stored ? "" : then.text) &&
              hub_fetch(plan, options->progress, files, err);
     }
     hub_plan_free(plan);

@@ -125,7 +125,7 @@ static void move_head(const void *job, int head, int thread) {
         int new_page = moves[2 + 2 * m] / PAGE_TOKENS, to = moves[2 + 2 * m] % PAGE_TOKENS;
         uint8_t *keys = keys_in(cache, page, head), *new_keys = keys_in(cache, new_page, head);
         memcpy(value_at(cache, new_page, head, to), value_at(cache, page, head, from),
-               (size_t)(dim * element_bytes(cache)));
+               (size_t)dim * (size_t)element_bytes(cache));
         if (!cache->q8) {
             for (int i = 0; i < dim; i++)
                 ((half *)new_keys)[i * PAGE_TOKENS + to] = ((half *)keys)[i * PAGE_TOKENS + from];

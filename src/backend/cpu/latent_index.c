@@ -94,7 +94,7 @@ void latent_choose_groups(backend *b, const op_latent *op) {
     int pages = CEIL_DIV(groups_seen(&op->layer, furthest), PAGE_KEYS);
     scoring s = {op, 0, pages * PAGE_KEYS, CEIL_DIV(pages, STRETCH_PAGES)};
     for (int count; s.first_row < n_rows; s.first_row += count) {
-        count = MIN(n_rows - s.first_row, MAX(1, MAX_LATENT_CONTEXT / INDEXED_RATIO / s.stride));
+        count = MIN(n_rows - s.first_row, MAX_LATENT_CONTEXT / INDEXED_RATIO / MAX(s.stride, 1));
         cpu_run(b, score_stretch, &s, count * s.stretches);
         cpu_run(b, choose_row, &s, count);
     }
