@@ -20,6 +20,7 @@ from tiny_gguf import sample, typical_error
 
 TABLE = "blk.0.ffn_gate_tid2eid.weight"
 main_file = functools.cache(tiny_deepseek.main_file)
+heavy = functools.partial(pytest.param, marks=pytest.mark.heavy)
 
 
 @pytest.fixture
@@ -35,11 +36,13 @@ def typical_errors(logits_of, folder, name):
     return [typical_error(logits, reference[f"{kind}_sample"]) for kind in ("half", "plain")]
 
 
+@pytest.mark.heavy
 def test_experts_in_fp4_run_as_they_are_stored(weft, logits_of, tiny):
     assert max(typical_errors(logits_of, tiny("deepseek4-fp4"), "deepseek4-fp4")) < 0.02
     assert not list(weft.home.rglob("*.safetensors"))
 
 
+@pytest.mark.heavy
 def test_the_cache_is_rounded_as_its_makers_round_it(logits_of, tiny):
     rounded, plain = typical_errors(logits_of, tiny("deepseek4-rounded-cache"), "deepseek4-rounded-cache")
     assert rounded < 1e-3 < plain / 10
@@ -52,7 +55,7 @@ def test_a_conversion_is_near_the_original_and_keeps_its_mtp_head(weft, logits_o
     assert np.median(test_drafters.errors(weft, model, "mtp", "deepseek4", "mtp-deepseek4", "q8")) < 0.06
 
 
-@pytest.mark.parametrize(("mix", "bound"), [("floats", 0.001), ("ds4", 0.04), ("grids", 0.04)])
+@pytest.mark.parametrize(("mix", "bound"), [heavy("floats", 0.001), ("ds4", 0.04), heavy("grids", 0.04)])
 def test_gguf_against_llama_cpp(logits_of, write, mix, bound):
     file, reference = write(*main_file(mix)), np.load(Path(__file__).parent / "fixtures" / "deepseek_files.npz")
     assert tiny_gguf.fingerprint([file.read_bytes()]) == reference[f"{mix}/fingerprint"], "run deepseek_files.py"
@@ -60,6 +63,7 @@ def test_gguf_against_llama_cpp(logits_of, write, mix, bound):
     assert typical_error(logits, reference[f"{mix}/logits"].astype(np.float32)) < bound
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize("head", [None, tiny_deepseek.ds4_head, tiny_deepseek.llama_cpp_head])
 def test_mtp_against_llama_cpp(weft, tiny, write, head):
     model, draft = (write(*main_file("floats")), write(*head(), "head")) if head else (tiny("deepseek4"), "mtp")
@@ -79,6 +83,7 @@ def test_prompts_of_a_model_without_a_template(tmp_path, write, form):
     assert [zlib.crc32(prompt["text"].encode()) for prompt in prompts] == recorded("deepseek")["prompts"]
 
 
+@pytest.mark.heavy
 def test_a_prompt_resumes_from_the_disk_with_its_mtp_head(weft, tiny):
     """The cached part ends inside groups of both ratios."""
     options = ("--raw", "--draft", "mtp", "--tree", 4)

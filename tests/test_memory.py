@@ -26,6 +26,7 @@ def least_memory(weft, model, *options):
     return int(re.search(r"it needs (\d+) MB", message)[1]) + 3
 
 
+@pytest.mark.threads
 def test_the_same_reply_within_the_limit(weft, many_experts):
     call = ["run", many_experts, "Hello", "--raw", "--max-tokens", 30, "--seed", 1, "--ctx", 256, "--device", "cpu"]
     limit = least_memory(weft, many_experts, "--ctx", 256) + 30
@@ -35,7 +36,9 @@ def test_the_same_reply_within_the_limit(weft, many_experts):
     assert cached["peak_memory_bytes"] < whole["peak_memory_bytes"] - 20e6
 
 
-@pytest.mark.parametrize(("name", "quant"), [("deepseek4-fp4", "none"), ("qwen35-moe-many", "q4")])
+@pytest.mark.parametrize(
+    ("name", "quant"), [("deepseek4-fp4", "none"), pytest.param("qwen35-moe-many", "q4", marks=pytest.mark.heavy)]
+)
 def test_a_pass_with_more_experts_than_the_cache_holds(weft, logits_of, tmp_path, name, quant):
     model = tiny_models.model_named(name)
     if name == "deepseek4-fp4":

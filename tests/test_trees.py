@@ -46,9 +46,7 @@ def check(weft, logits_of, model, quant):
     assert np.array_equal(np.frombuffer(done.stdout, np.float32).reshape(expected.shape), expected)
 
 
-@pytest.mark.parametrize(
-    "name", ["qwen3-moe-mixed", "qwen35", "qwen35-fp8", "qwen35-moe", "qwen35-moe-many", "deepseek4-fp4"]
-)
+@pytest.mark.parametrize("name", ["qwen3-moe-mixed", "qwen35", "qwen35-fp8", "qwen35-moe", "qwen35-moe-many"])
 def test_safetensors(weft, logits_of, tiny, name):
     check(weft, logits_of, tiny(name), "none")
 
@@ -56,3 +54,8 @@ def test_safetensors(weft, logits_of, tiny, name):
 @pytest.mark.parametrize("name", ["llama3-every-type", "qwen35-every-type", "qwen35-moe-every-type"])
 def test_gguf(weft, logits_of, gguf, name):
     check(weft, logits_of, gguf(name), "none")
+
+
+@pytest.mark.heavy
+def test_deepseek(weft, logits_of, tiny):
+    check(weft, logits_of, tiny("deepseek4-fp4"), "none")

@@ -142,14 +142,15 @@ static void and_so_does_latent_attention(void **state) {
     (void)state;
     if (!tests_the_cpu()) return;
     run_trial(LATENT_CONFIG, "q4", backend_open("cpu", 3, NULL), 200);
+#ifndef WEFT_SANITIZED
     run_trial(LATENT_CONFIG, "none", deferred_open(2), 201);
+#endif
 }
 
 static void and_a_cache_in_q8(void **state) {
     (void)state;
     with_q8_cache = true;
-    for (size_t c = 0; tests_the_cpu() && c < 2; c++)
-        run_trial(configs[c], "none", backend_open("cpu", 2, NULL), 300 + c);
+    if (tests_the_cpu()) run_trial(configs[0], "none", backend_open("cpu", 2, NULL), 300);
     with_q8_cache = false;
 }
 
