@@ -31,9 +31,20 @@ HERE = Path(__file__).resolve().parent
 PROMPTS = [
     json.loads(line)["messages"][-1]["content"] for line in (HERE / "prompts.jsonl").read_text("utf-8").splitlines()
 ]
-TOPICS = (
-    ["mmap", "a loom", "tides", "git rebase", "bread", "inflation", "a compiler", "volcanoes", "chess openings", "vaccines", "TCP", "the violin"]
-)
+TOPICS = [
+    "mmap",
+    "a loom",
+    "tides",
+    "git rebase",
+    "bread",
+    "inflation",
+    "a compiler",
+    "volcanoes",
+    "chess openings",
+    "vaccines",
+    "TCP",
+    "the violin",
+]
 PERSON = {"name": {"type": "string"}, "age": {"type": "integer"}, "city": {"type": "string"}, "job": {"type": "string"}}
 PEOPLE = {"type": "array", "items": {"type": "object", "properties": PERSON, "required": list(PERSON)}, "minItems": 5}
 
