@@ -3,9 +3,13 @@
 #   make              build build/weft
 #   make run          install what is missing, build, and let a small model answer (MODEL=..., PROMPT=...)
 #   make test         install what is missing, build, and run every test
+#   make install      install the program, libraries and manual page (PREFIX=/usr/local, DESTDIR)
+#   make test-wheel   build the Python wheel, install it afresh, and run it
+#   make test-arm     cross-compile the core for Arm, and check its kernels and models under qemu
 #   make core         build build/core/weft, which needs no libraries
 #   make test-cuda    run the tests of the CUDA backend on this machine's card; needs no libraries
 #   make sanitize     run the lighter tests under ASan and UBSan, and those of threads under TSan
+#   make fuzz         fuzz every parser briefly, built with clang; FUZZ_SECONDS=600 does it in earnest
 #   make lint         check the formatting, and run clang-tidy, ruff and mypy
 #   make references   record the tests' references again from transformers, tokenizers and Jinja2
 #   make clean
@@ -13,6 +17,7 @@
 # WERROR=ON makes warnings errors. JOBS, BUILD, CMAKE_FLAGS and PYTEST_FLAGS do as they say.
 
 BUILD = build
+PREFIX = /usr/local
 JOBS ?= $(shell nproc 2>/dev/null || getconf _NPROCESSORS_ONLN)
 WERROR ?= OFF
 MODEL = HuggingFaceTB/SmolLM2-135M-Instruct
@@ -22,13 +27,13 @@ unexport MODEL PROMPT # exporting would expand a "$" in them
 MAKEOVERRIDES =
 MAKEFLAGS += --no-print-directory
 .NOTPARALLEL:
-.PHONY: all run test core test-cuda sanitize lint references clean
+.PHONY: all run install test test-wheel test-arm core test-cuda sanitize fuzz lint references clean
 
 PACKAGES = sh scripts/packages
 
 # $(call configure,FOLDER,OPTIONS), and likewise below.
 configure = cmake -S . -B "$1" --log-level=WARNING -DWEFT_WERROR=$(WERROR) $2 $(CMAKE_FLAGS) >/dev/null
-compile = $(call configure,$1,$2) && MAKEFLAGS=--no-print-directory cmake --build "$1" --parallel $(JOBS)
+compile = $(call configure,$1,$2) && MAKEFLAGS=--no-print-directory cmake --build "$1" --parallel $(JOBS) $3
 ctest = cd "$1" && $(LAUNCHER) ctest --output-on-failure --no-tests=error --parallel $(JOBS) $2
 pytest = WEFT_BUILD="$1" $(LAUNCHER) "$(BUILD)/venv-test/bin/python" -m pytest -q -n $(JOBS) $2 $(PYTEST_FLAGS)
 
@@ -62,6 +67,21 @@ test:
 	@$(call ctest,$(BUILD))
 	@$(call pytest,$(BUILD))
 
+install: all
+	@cmake --install "$(BUILD)" --prefix $(call quoted,PREFIX)
+
+test-wheel:
+	@$(PACKAGES) install build test
+	@$(test_venv)
+	@"$(BUILD)/venv-test/bin/python" -m pip wheel --quiet --disable-pip-version-check --wheel-dir "$(BUILD)/wheel" .
+	@WEFT_WHEELS="$(BUILD)/wheel" $(call pytest,$(BUILD),tests/check_wheel.py)
+
+test-arm:
+	@$(PACKAGES) install core test arm
+	@$(test_venv)
+	@$(call compile,$(BUILD)/arm,-DCMAKE_TOOLCHAIN_FILE=tests/arm.cmake -DWEFT_CORE_ONLY=ON -DWEFT_CUDA=OFF)
+	@$(call pytest,$(BUILD)/arm,tests/check_arm.py)
+
 core:
 	@$(PACKAGES) check core
 	@$(call compile,$(BUILD)/core,-DWEFT_CORE_ONLY=ON)
@@ -74,7 +94,7 @@ sanitize: export ASAN_OPTIONS = exitcode=99:allocator_may_return_null=1
 sanitize: export UBSAN_OPTIONS = exitcode=99:print_stacktrace=1
 sanitize: export TSAN_OPTIONS = exitcode=99
 # Older sanitizers crash at random under the wide address randomisation of newer kernels.
-sanitize: LAUNCHER = $(shell setarch -R true 2>/dev/null && echo setarch -R)
+sanitize fuzz: LAUNCHER = $(shell setarch -R true 2>/dev/null && echo setarch -R)
 sanitize:
 	@$(PACKAGES) install build test
 	@$(test_venv)
@@ -86,15 +106,24 @@ sanitize:
 	@$(call pytest,$(BUILD)/tsan,-m threads)
 COMMA = ,
 
+fuzz: export ASAN_OPTIONS = allocator_may_return_null=1
+fuzz:
+	@$(PACKAGES) install build test fuzz
+	@$(test_venv)
+	@$(call compile,$(BUILD)/fuzz,-DCMAKE_C_COMPILER=clang -DWEFT_SANITIZE=fuzzer-no-link$(COMMA)address$(COMMA)undefined,--target fuzz)
+	@$(call pytest,$(BUILD)/fuzz,tests/check_fuzz.py)
+
 lint:
-	@$(PACKAGES) install build test lint venv
+	@$(PACKAGES) install build test lint arm venv
 	@$(call venv,$(BUILD)/venv-lint,scripts/lint-requirements.txt)
 	@$(call sources,-name '*.[ch]' -o -name '*.cu' -o -name '*.cuh') | xargs -0 clang-format --dry-run --Werror
 	@$(call sources,-name '*.py') | xargs -0 "$(BUILD)/venv-lint/bin/ruff" check
 	@$(call sources,-name '*.py') | xargs -0 "$(BUILD)/venv-lint/bin/ruff" format --check
 	@$(call sources,-name '*.py' ! -path './tests/*') | xargs -0 -r "$(BUILD)/venv-lint/bin/python" -m mypy --strict
 	@$(call configure,$(BUILD)/tidy,-DWEFT_TESTS=ON -DWEFT_CUDA=OFF)
-	@$(call sources,-name '*.c') | xargs -0 -n 1 -P $(JOBS) clang-tidy --quiet -p "$(BUILD)/tidy"
+	@$(call sources,-name '*.c' ! -name 'neon*') | xargs -0 -n 1 -P $(JOBS) clang-tidy --quiet -p "$(BUILD)/tidy"
+	@clang-tidy --quiet src/backend/cpu/simd/neon*.c -- --target=aarch64-linux-gnu -march=armv8.2-a+dotprod+i8mm \
+		-isystem /usr/aarch64-linux-gnu/include -Iinclude -Isrc -D_GNU_SOURCE
 
 references:
 	@$(PACKAGES) install venv

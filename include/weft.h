@@ -13,6 +13,9 @@
 #ifdef __cplusplus
 extern "C" {
 #endif
+#ifdef __GNUC__
+#pragma GCC visibility push(default)
+#endif
 
 /* The library's release, as "major.minor.patch". */
 const char *weft_version(void);
@@ -67,6 +70,7 @@ typedef struct {
     uint64_t cache_size;   /* bytes of that folder; 0: 10 GB */
     uint64_t cache_memory; /* bytes for other conversations, beyond one context; 0: a share of what is free */
     uint64_t memory;       /* the most bytes to use; 0: what is available. Experts that do not fit are read as needed */
+    const char *steer;     /* "FILE:SCALE" adds that direction to a layer's output, and "FILE:out" projects it out */
 } weft_load_options;
 
 /* Loads a Hugging Face name ("owner/name", or "owner/name:Q4_K_M" for a GGUF), a folder or a GGUF file, downloading and
@@ -88,6 +92,7 @@ typedef struct {
     uint64_t weight_bytes;
     const char *draft; /* "none", "lookup", "mtp", or the drafter's name */
     bool template_has_tools;
+    int32_t layers, width;
     /* If the experts do not all fit: the room for them, and totals since loading. A pass uses an expert once. */
     uint64_t expert_cache_bytes, expert_uses, expert_misses, expert_read_bytes;
     double expert_read_seconds;
@@ -143,6 +148,10 @@ typedef struct weft_request weft_request;
 typedef void weft_logits_fn(void *user, float *logits, size_t n_logits, const int32_t *tokens, size_t count,
                             size_t n_prompt);
 
+/* A source of guesses: writes up to `most` tokens that may follow tokens[0..count), and returns how many. Called before
+ * each pass, like weft_logits_fn. Guesses never change a token, and the planner learns how far to trust them. */
+typedef size_t weft_guess_fn(void *user, const int32_t *tokens, size_t count, int32_t *guesses, size_t most);
+
 typedef enum {
     WEFT_TOOLS_AUTO = 0,
     WEFT_TOOLS_NONE = 1,
@@ -182,6 +191,8 @@ typedef struct {
     weft_tool_choice tool_choice;
     weft_logits_fn *adjust_logits; /* before penalties and sampling */
     void *adjust_user;
+    weft_guess_fn *guess; /* unused with draft "none" or a fixed tree from a drafter */
+    void *guess_user;
 } weft_generate_options;
 
 /* Fills `options`, whose size is set, with the model's recommended sampling and a fresh random seed. */
@@ -259,6 +270,15 @@ void weft_cancel(weft_request *request);
 /* Cancels the request if it still runs. Accepts NULL. */
 void weft_request_free(weft_request *request);
 
+/* ---- Looking inside ---- */
+
+/* Computes the tokens, and writes the output of a layer (from 0) for each to out[count][width]. Uses no cache. */
+bool weft_activations(weft_model *model, const int32_t *tokens, size_t count, int32_t layer, float *out,
+                      weft_error *err);
+
+#ifdef __GNUC__
+#pragma GCC visibility pop
+#endif
 #ifdef __cplusplus
 }
 #endif

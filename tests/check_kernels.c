@@ -12,6 +12,7 @@ enum { MAX_COLS = 2048, TOKENS = 19 };
 
 static kernels plain, fast;
 static instruction_set isa;
+static const char *isa_name(instruction_set which) { return isas[which].name; }
 
 static bool timing;
 static int n_passed, n_failed;
@@ -38,7 +39,7 @@ static bool same_bits(const void *a, const void *b, size_t size) { return memcmp
 
 static void verdict(const char *name, bool ok) {
     *(ok ? &n_passed : &n_failed) += 1;
-    if (!ok) printf("FAILED: %s on %s\n", name, isa_names[isa]);
+    if (!ok) printf("FAILED: %s on %s\n", name, isa_name(isa));
 }
 
 /* Prints the best rate of `call`, which does `work` units, on data that stays in the cache. */
@@ -49,7 +50,7 @@ static void verdict(const char *name, bool ok) {
             for (int repeat = 0; repeat < 8; repeat++) (call);                                                         \
             best = fmin(best, (clock_seconds() - start) / 8);                                                          \
         }                                                                                                              \
-        printf("%-12s %-24s %8.2f G%s/s\n", isa_names[isa], name, (double)(work) / best / 1e9, unit);                  \
+        printf("%-12s %-24s %8.2f G%s/s\n", isa_name(isa), name, (double)(work) / best / 1e9, unit);                   \
     }
 
 static void check_elementwise(void) {
@@ -279,7 +280,7 @@ int main(int argc, char **argv) {
         check_read_memory();
     }
     int n_skipped = (n_passed + n_failed) / (int)(best + 1) * (int)(N_ISAS - 1 - best);
-    for (; isa < N_ISAS; isa++) printf("skipped: %s, which this CPU lacks or WEFT_CPU rules out\n", isa_names[isa]);
+    for (; isa < N_ISAS; isa++) printf("skipped: %s, which this CPU lacks or WEFT_CPU rules out\n", isa_name(isa));
     printf("%d passed, %d failed, %d skipped\n", n_passed, n_failed, n_skipped);
     return n_failed > 0;
 }

@@ -15,9 +15,9 @@ struct weft_model {
     chat_format *chat_format;
     token_list end_tokens;
     weft_generate_options defaults;
- record_store *disk;
- vocabulary_trie *trie; /* made when a request first needs it */
- pthread_mutex_t trie_lock;
+    record_store *disk;
+    vocabulary_trie *trie; /* made when a request first needs it */
+    pthread_mutex_t trie_lock, activations_lock;
 };
 
 /* A caller's struct may be from an older release, and so shorter than ours. Both begin with their size. */

@@ -73,6 +73,7 @@ weft_model *weft_model_load(const char *name, const weft_load_options *options, 
     weft_model *m = calloc(1, sizeof *m);
     if (!m) return NULL_MEMORY(err);
     pthread_mutex_init(&m->trie_lock, NULL);
+    pthread_mutex_init(&m->activations_lock, NULL);
     if (load(m, name, &ours, err)) return m;
     weft_model_free(m);
     return NULL;
@@ -84,6 +85,7 @@ void weft_model_free(weft_model *m) {
     cache_folder_close(m->disk);
     vocabulary_trie_free(m->trie);
     pthread_mutex_destroy(&m->trie_lock);
+    pthread_mutex_destroy(&m->activations_lock);
     chat_format_free(m->chat_format);
     tokenizer_free(m->tokenizer);
     token_list_free(&m->end_tokens);
@@ -102,6 +104,8 @@ void weft_model_describe(const weft_model *m, weft_model_info *info) {
                             .has_chat_template = chat_format_has_template(m->chat_format),
                             .weight_bytes = core->weight_bytes,
                             .draft = m->opened.draft.text,
+                            .layers = core->shape.n_layers,
+                            .width = core->shape.hidden,
                             .template_has_tools = chat_format_has_tools(m->chat_format)};
     if (core->n_cached_experts) {
         expert_totals totals = core->backend->count_experts(core->backend);

@@ -28,7 +28,8 @@ static bool read_tools(weft_request *r, const char *text, const json **out, weft
     const json *tools = text ? json_parse(&r->memory, text, strlen(text), err) : NULL;
     if (text && !tools) return FAIL_IN(err, "the tools");
     bool ok = !text || json_is(tools, JSON_ARRAY);
-    for (size_t i = 0; i < json_count(tools); i++) ok &= *json_string(json_get(tool_function(tools, i), "name"), "") != 0;
+    for (size_t i = 0; i < json_count(tools); i++)
+        ok &= *json_string(json_get(tool_function(tools, i), "name"), "") != 0;
     *out = json_count(tools) ? tools : NULL;
     return ok || FAIL(err, WEFT_ERR_ARGUMENT, "the tools must be an array of {\"function\": {\"name\": ...}}");
 }
@@ -64,7 +65,9 @@ weft_request *weft_submit(weft_model *m, const int32_t *prompt, size_t count, co
                        .task = o.task,
                        .n_logprobs = o.logprobs ? 1 + o.alternatives : 0,
                        .adjust = o.adjust_logits,
-                       .adjust_user = o.adjust_user};
+                       .adjust_user = o.adjust_user,
+                       .guess = o.guess,
+                       .guess_user = o.guess_user};
     prompt_turn_marks(m->tokenizer, prompt, count, how.marks);
     if (how.marks[0] && o.task == WEFT_PREFILL_IDLE) count = (size_t)how.marks[0];
     if (how.marks[0] == (int)count && o.task == WEFT_REPLY) how.marks[0]--; /* the last token is always computed */
@@ -124,4 +127,21 @@ void weft_request_free(weft_request *r) {
     bytes_free(&r->logprobs);
     arena_free(&r->memory);
     free(r);
+}
+
+bool weft_activations(weft_model *m, const int32_t *tokens, size_t count, int32_t layer, float *out, weft_error *err) {
+    const model_shape *shape = &m->opened.model->shape;
+    if (shape->n_streams) return FAIL(err, WEFT_ERR_UNSUPPORTED, "this model's layers have several outputs each");
+    if (layer < 0 || layer >= shape->n_layers)
+        return FAIL(err, WEFT_ERR_ARGUMENT, "the layers are 0 to %d, not %d", shape->n_layers - 1, layer);
+    weft_update news = {0};
+    pthread_mutex_lock(&m->activations_lock);
+    job *j = engine_submit(m->engine, tokens, count,
+                           &(job_options){.task = WEFT_PREFILL, .activations = out, .layer = layer}, err);
+    bool ok = j;
+    for (token_list none = {0}; ok && news.finish == WEFT_RUNNING; token_list_free(&none))
+        ok = job_poll(j, &none, NULL, &news, err);
+    job_free(j);
+    pthread_mutex_unlock(&m->activations_lock);
+    return ok;
 }

@@ -1,5 +1,7 @@
 #include "base/file.h"
 
+#include "base/system.h"
+
 #include "base/progress.h"
 #include "base/utf8.h"
 
@@ -106,10 +108,6 @@ bool file_write(const char *name, const void *data, size_t size, weft_error *err
     close(descriptor);
     if (!ok) unlink(aside.text);
     return ok;
-}
-
-int64_t file_modified(const struct stat *status) {
-    return (int64_t)status->st_mtim.tv_sec * 1000000000 + status->st_mtim.tv_nsec;
 }
 
 bool file_map(mapping *map, const char *name, weft_error *err) {

@@ -4,8 +4,6 @@
 #include "base/bytes.h"
 #include "base/error.h"
 
-#include <sys/stat.h>
-
 typedef struct {
     char text[4096];
 } path;
@@ -36,13 +34,11 @@ bool file_write(const char *name, const void *data, size_t size, weft_error *err
 typedef struct {
     const uint8_t *data;
     size_t size;
- int64_t modified; /* nanoseconds since 1970 */
+    int64_t modified; /* nanoseconds since 1970 */
 } mapping;
 
 bool file_map(mapping *map, const char *name, weft_error *err);
 void file_unmap(mapping *map);
-
-int64_t file_modified(const struct stat *status);
 
 /* Creates the folder and its parents. */
 bool folder_create(const char *name, weft_error *err);

@@ -12,6 +12,37 @@
 #include <time.h>
 #include <unistd.h>
 
+#ifdef __APPLE__
+#include <sys/sysctl.h>
+
+/* 0 if the system does not know the name. Little-endian, so a narrower value reads right. */
+static int64_t mac_figure(const char *name) {
+    int64_t value = 0;
+    return sysctlbyname(name, &value, &(size_t){sizeof value}, NULL, 0) == 0 ? value : 0;
+}
+#elif defined(__aarch64__)
+#include <sys/auxv.h>
+#endif
+
+bool system_arm_has(arm_feature feature) {
+#ifdef __APPLE__
+    return mac_figure(feature == ARM_I8MM ? "hw.optional.arm.FEAT_I8MM" : "hw.optional.arm.FEAT_DotProd");
+#elif defined(__aarch64__)
+    return feature == ARM_I8MM ? getauxval(AT_HWCAP2) & HWCAP2_I8MM : getauxval(AT_HWCAP) & HWCAP_ASIMDDP;
+#else
+    return (void)feature, false;
+#endif
+}
+
+int64_t file_modified(const struct stat *status) {
+#ifdef __APPLE__
+    struct timespec when = status->st_mtimespec;
+#else
+    struct timespec when = status->st_mtim;
+#endif
+    return (int64_t)when.tv_sec * 1000000000 + when.tv_nsec;
+}
+
 const char *system_setting(const char *name) {
     const char *value = getenv(name);
     return value && *value ? value : NULL;
@@ -88,12 +119,18 @@ int system_cores(void) {
         }
         cores = CPU_COUNT(&counted);
     }
+#elif defined(__APPLE__)
+    int64_t fast = mac_figure("hw.perflevel0.physicalcpu");
+    cores = (int)(fast ? fast : mac_figure("hw.physicalcpu"));
 #endif
     return (int)fmax(1, fmin(cores, floor(cgroup_limit("cpu", cpu_quota) + 0.5)));
 }
 
 uint64_t system_available_memory(void) {
     double installed = (double)sysconf(_SC_PHYS_PAGES) * (double)sysconf(_SC_PAGESIZE);
+#ifdef __APPLE__
+    if (mac_figure("kern.memorystatus_level")) installed *= (double)mac_figure("kern.memorystatus_level") / 100;
+#endif
     double available = fmin(installed, system_figure("/proc", "meminfo", "MemAvailable:") * 1024);
     return (uint64_t)fmax(0, fmin(available, cgroup_limit("memory", memory_left)));
 }

@@ -3,6 +3,8 @@
 
 #include "base/common.h"
 
+#include <sys/stat.h>
+
 /* Seconds on a clock that never jumps. */
 double clock_seconds(void);
 /* Since 1970. */
@@ -11,7 +13,8 @@ int64_t calendar_nanoseconds(void);
 /* The number that follows `label` in a small kernel file, or NAN. */
 double system_figure(const char *folder, const char *name, const char *label);
 
-/* Physical cores that this process may use, within its affinity mask and its cgroup's CPU quota. */
+/* Physical cores that this process may use, within its affinity mask and its cgroup's CPU quota. On a Mac, the
+ * performance cores. */
 int system_cores(void);
 
 /* Bytes that this process could hold without swapping, within its cgroup's limit. */
@@ -19,6 +22,12 @@ uint64_t system_available_memory(void);
 
 /* The most memory that this process has had resident, mapped weights included. */
 uint64_t system_peak_memory(void);
+
+typedef enum { ARM_DOT_PRODUCT, ARM_I8MM } arm_feature;
+bool system_arm_has(arm_feature feature);
+
+/* In nanoseconds since 1970. */
+int64_t file_modified(const struct stat *status);
 
 uint64_t system_random(void);
 

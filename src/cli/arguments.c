@@ -27,6 +27,7 @@ static const struct {
     [OPTION_CTX] = {"ctx", "N", WHOLE, 1, MAX_CONTEXT, "tokens of context (the most that fits)"},
     [OPTION_KV] = {"kv", "f16|q8", TEXT, 0, 0, "how to store the context (f16); q8 halves it"},
     [OPTION_MEMORY] = {"memory", "SIZE", SIZE, 1e6, 1e18, "the most to use, such as 24G; experts beyond it stay on disk"},
+    [OPTION_STEER] = {"steer", "FILE:SCALE", TEXT, 0, 0, "add that direction to a layer's output; FILE:out projects it out"},
     [OPTION_DRAFT] = {"draft", "SOURCE", TEXT, 0, 0, "of guesses: auto, none, lookup, mtp or MODEL[,WEAVER]"},
     [OPTION_TREE] = {"tree", "N", WHOLE, 1, MAX_PASS_ROWS, "trees of N nodes from that source alone (as many as pay)"},
     [OPTION_CHAIN] = {"chain", "", FLAG, 0, 0, "trees without branches"},
@@ -157,6 +158,7 @@ weft_load_options load_options(const arguments *a) {
                                .progress = show_progress,
                                .tree = option_int(a, OPTION_TREE, 0),
                                .chain = a->text[OPTION_CHAIN],
+                               .steer = a->text[OPTION_STEER],
                                .kv = a->text[OPTION_KV],
                                .memory = (uint64_t)option_number(a, OPTION_MEMORY, 0),
                                .cache_dir = a->text[OPTION_CACHE_DIR],
@@ -168,5 +170,5 @@ void command_help(const command *c) {
     printf("usage: weft %s %s\n\n%s\n%s", c->name, c->operands, c->summary, c->options ? "\n" : "");
     for (int id = 0; id < N_OPTIONS; id++)
         if (c->options & OPTION_BIT(id))
-            printf("  %-26s%s\n", path_format("--%s %s", options[id].name, options[id].value).text, options[id].help);
+            printf("  %-24s  %s\n", path_format("--%s %s", options[id].name, options[id].value).text, options[id].help);
 }

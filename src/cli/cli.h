@@ -13,6 +13,7 @@ typedef enum {
     OPTION_CTX,
     OPTION_KV,
     OPTION_MEMORY,
+    OPTION_STEER,
     OPTION_DRAFT,
     OPTION_TREE,
     OPTION_CHAIN,

@@ -19,7 +19,7 @@ static const command *const commands[] = {
 static void print_usage(FILE *to) {
     fputs("usage: weft COMMAND [OPTIONS]\n\n", to);
     for (size_t i = 0; i < COUNT_OF(commands); i++)
-        fprintf(to, "  %-28s%.*s\n", path_format("%s %s", commands[i]->name, commands[i]->operands).text,
+        fprintf(to, "  %-26s  %.*s\n", path_format("%s %s", commands[i]->name, commands[i]->operands).text,
                 (int)strcspn(commands[i]->summary, "\n"), commands[i]->summary);
     fputs("\nMODEL is a Hugging Face name, such as HuggingFaceTB/SmolLM2-1.7B-Instruct, a folder or a .gguf file.\n"
           "`weft COMMAND --help` lists a command's options.\n",

@@ -42,7 +42,7 @@ static const struct {
     [RECYCLED_SHARE] = {{0.4f, 0.08f}, {0.05f, 0.08f}}, [RECYCLED_SUPPORT] = {{0.15f, 0.1f}, {0.35f, 0.1f}},
     [DRAFTER_SHARE] = {{0, 0}, {1.1f, 0.25f}},          [DRAFTER_BEST_SHARE] = {{0, 0}, {1.8f, 0.3f}},
     [EVIDENCE_DEPTH] = {{0.15f, 0.1f}, {0, 0.3f}},      [EVIDENCE_LUCK] = {{0.3f, 0.15f}, {-0.2f, 0.15f}},
-[FORCED_OFFERED] = {{3.5f, 0.5f}, {3.5f, 0.5f}},
+    [FORCED_OFFERED] = {{3.5f, 0.5f}, {3.5f, 0.5f}},    [OWN_OFFERED] = {{2, 1.5f}, {2, 1.5f}},
 };
 
 void trust_init(trust *t) {

@@ -7,7 +7,7 @@
 #include "base/common.h"
 #include "draft/belief.h"
 
-typedef enum { SOURCE_LOOKUP, SOURCE_RECYCLED, SOURCE_DRAFTER, SOURCE_FORCED, N_SOURCES } source;
+typedef enum { SOURCE_LOOKUP, SOURCE_RECYCLED, SOURCE_DRAFTER, SOURCE_FORCED, SOURCE_OWN, N_SOURCES } source;
 
 enum {
     EVIDENCE_ANY,   /* always 1 */
@@ -21,7 +21,8 @@ enum {
     DRAFTER_SHARE,    /* this and the next are set on all children of a node that the drafter answered for */
     DRAFTER_BEST_SHARE,
     FORCED_OFFERED, /* 1 */
-EVIDENCE_DEPTH,
+    OWN_OFFERED,    /* 1 */
+    EVIDENCE_DEPTH,
     EVIDENCE_LUCK, /* the sampler's noise */
     N_EVIDENCE,
 };

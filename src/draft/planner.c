@@ -77,10 +77,10 @@ static void explore(plan *r, int node) {
     weigh(r, node, length);
 }
 
-static void offer_forced(guessing *g) {
-    for (int i = 0, node = ROOT; i < g->n_forced; i++) {
-        offer *child = offers_add(g->offers, node, g->forced[i], SOURCE_FORCED);
-        child->evidence[FORCED_OFFERED] = 1;
+static void offer_chain(guessing *g, const guessed_chain *chain, source from, int evidence) {
+    for (int i = 0, node = ROOT; i < chain->count; i++) {
+        offer *child = offers_add(g->offers, node, chain->tokens[i], from);
+        child->evidence[evidence] = 1;
         node = (int)(child - g->offers->nodes);
     }
 }
@@ -275,27 +275,30 @@ static void write_tree(guessing *g) {
 
 void planner_grow(planner *p, guessing *g, const int32_t *tokens, int count, tree_limits limits) {
     int last_nodes = MAX(1, g->n_nodes);
- g->tokens[0] = tokens[count - 1];
- g->n_nodes = 1;
+    g->tokens[0] = tokens[count - 1];
+    g->n_nodes = 1;
     if (!prepare(p, g, tokens, count)) {
         free(g->offers);
         g->offers = NULL;
         return;
     }
     offers_reset(g->offers, g->tokens[0]);
-if (p->options.lookup) offer_forced(g);
+    if (p->options.lookup)
+        offer_chain(g, &g->forced, SOURCE_FORCED, FORCED_OFFERED), offer_chain(g, &g->own, SOURCE_OWN, OWN_OFFERED);
     limits.most_nodes = MIN(limits.most_nodes, p->options.tree_size ? p->options.tree_size : MOST_NODES);
     plan r = {.planner = p, .g = g, .length = count, .limits = limits};
     for (int n = 1; n <= limits.most_nodes; n++) r.cost[n] = costs_of(&p->costs, limits.other_rows + n, count);
     /* In a crowd all trees meet one price, that of the whole pass, and so divide it by what each can gain. */
-    double crowd_rate = limits.other_rows ? (limits.other_tokens + fmax(1, g->expected)) / costs_of(&p->costs, limits.other_rows + last_nodes, count) : 1;
+    double crowd_rate = limits.other_rows ? (limits.other_tokens + fmax(1, g->expected)) /
+                                                costs_of(&p->costs, limits.other_rows + last_nodes, count)
+                                          : 1;
     r.price = fmax(p->rate.top / p->rate.bottom, crowd_rate);
     choose_tree(&r);
     double drafting = p->options.drafter && limits.most_nodes > 1 && limits.most_depth > 0 ? consult_drafter(&r) : 0;
     write_tree(g);
- g->expected = r.expected;
+    g->expected = r.expected;
 
- int depth = 0;
+    int depth = 0;
     for (int node = 0; node < g->n_nodes; node++) depth = MAX(depth, g->offers->nodes[g->offer_of[node]].depth);
     p->depth += (depth - p->depth) / 8;
     for (step_kind kind = FIRST_STEP; kind <= LATER_STEP; kind++) ratio_add(&p->yield[kind], 0.95, 0, 0);
@@ -329,8 +332,9 @@ void planner_time(planner *p, int n_rows, int mean_depth, double seconds) {
 }
 
 const char *planner_source_name(const planner *p, source s) {
+    static const char *const names[N_SOURCES] = {"lookup", "recycled", NULL, "forced", "own"};
     if (s == SOURCE_DRAFTER) return p->options.drafter ? p->options.drafter->kind->name : NULL;
-    return !p->options.lookup ? NULL : s == SOURCE_LOOKUP ? "lookup" : s == SOURCE_FORCED ? "forced" : "recycled";
+    return p->options.lookup ? names[s] : NULL;
 }
 
 planner *planner_new(model *target, sampler *s, const planner_options *options, weft_error *err) {

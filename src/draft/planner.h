@@ -14,7 +14,12 @@ typedef struct {
 
 typedef struct planner planner;
 
-enum { MAX_FORCED = 32 };
+enum { MAX_CHAIN = 32 };
+
+typedef struct {
+    int32_t tokens[MAX_CHAIN];
+    int count;
+} guessed_chain;
 
 planner *planner_new(model *target, sampler *s, const planner_options *options, weft_error *err);
 void planner_free(planner *p);
@@ -31,11 +36,9 @@ typedef struct {
 
     double expected; /* tokens from it */
 
-/* What a constraint says will follow the next root. */
-int32_t forced[MAX_FORCED];
-int n_forced;
+    guessed_chain forced, own; /* what a constraint, and the caller, say will follow the next root */
 
-size_t guessed[N_SOURCES], accepted[N_SOURCES];
+    size_t guessed[N_SOURCES], accepted[N_SOURCES];
 
     token_list text; /* a copy, after which the path under study is written */
     lookup lookup;
@@ -47,8 +50,8 @@ void guessing_free(guessing *g);
 
 typedef struct {
     int most_nodes, most_depth;
-    int other_rows; /* that the pass has, or is likely to get, for other requests */
- double other_tokens; /* that those are expected to give */
+    int other_rows;      /* that the pass has, or is likely to get, for other requests */
+    double other_tokens; /* that those are expected to give */
 } tree_limits;
 
 /* Makes the tree whose root is the last of tokens[0..count). At worst it is the root alone. */

@@ -33,6 +33,11 @@ typedef struct {
     int n_logprobs; /* for each token: its own, then those of the likeliest */
     weft_logits_fn *adjust;
     void *adjust_user;
+    weft_guess_fn *guess;
+    void *guess_user;
+    /* If set, a prefill computes every token and writes this layer's output here. One such job at a time. */
+    float *activations;
+    int layer;
 } job_options;
 
 /* The pointers are borrowed. */

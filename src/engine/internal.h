@@ -41,6 +41,7 @@ struct engine {
     candidate (*best)[BEST_LOGITS]; /* for each output of a pass */
     float *row, *masked_row;        /* of logits */
     uint64_t *allowed;
+    taps watched; /* for a job that wants activations */
     prefix_cache cache;
     job *oldest;
     double row_seconds;  /* of late, in prefill */

@@ -76,7 +76,9 @@ static bool make_room(engine *e, job *j) {
 }
 
 /* The last token must be computed if it is to give logits. */
-static int reusable(const job *j) { return (int)j->tokens.count - (j->options.task == WEFT_REPLY); }
+static int reusable(const job *j) {
+    return j->options.activations ? 0 : (int)j->tokens.count - (j->options.task == WEFT_REPLY);
+}
 
 static bool admit(engine *e, job *j) {
     sequence *s = &j->sequence;

@@ -69,6 +69,13 @@ static tree_limits limits_for(const plan *p, int own) {
     return limits;
 }
 
+static void ask_caller(const engine *e, const job *j, guessed_chain *out) {
+    size_t count = j->options.guess(j->options.guess_user, j->tokens.ids, j->tokens.count, out->tokens, MAX_CHAIN);
+    out->count = 0;
+    while (out->count < (int)MIN(count, MAX_CHAIN) && model_check_tokens(e->model, &out->tokens[out->count], 1, NULL))
+        out->count++;
+}
+
 /* Guesses take only pages that are free, and go no deeper than the reply can. */
 static void add_guesses(engine *e, job *j, token_tree *tree, tree_limits limits) {
     int count = (int)j->tokens.count, left = e->model->context - count;
@@ -77,7 +84,8 @@ static void add_guesses(engine *e, job *j, token_tree *tree, tree_limits limits)
     while (!sequence_fits(&j->sequence, count + limits.most_nodes - 1)) limits.most_nodes = (limits.most_nodes + 1) / 2;
     guessing *g = &j->guessing;
     constraint *rule = j->options.constraint;
-    g->n_forced = rule ? rule->forced(rule, g->forced, MAX_FORCED) : 0;
+    g->forced.count = rule ? rule->forced(rule, g->forced.tokens, MAX_CHAIN) : 0;
+    if (j->options.guess) ask_caller(e, j, &g->own);
     planner_grow(e->planner, g, j->tokens.ids, count, limits);
     if (!sequence_reserve(&j->sequence, count + g->n_nodes - 1, NULL)) g->n_nodes = 1;
     *tree = (token_tree){&j->sequence, g->tokens, 1, g->n_nodes - 1, g->parents};
@@ -137,7 +145,7 @@ static void count_guesses(const engine *e, job *j) {
     totals->n_sources = 0;
     for (source s = 0; e->planner && s < N_SOURCES; s++) {
         const char *name = planner_source_name(e->planner, s);
-        if (name && (s != SOURCE_FORCED || j->guessing.guessed[s]))
+        if (name && (s < SOURCE_FORCED || j->guessing.guessed[s]))
             totals->sources[totals->n_sources++] =
                 (weft_source_totals){name, j->guessing.guessed[s], j->guessing.accepted[s]};
     }
@@ -169,14 +177,30 @@ static void learn_times(engine *e, const plan *p, double seconds) {
     e->owed_seconds = n_chunks ? DECODING_SHARE * seconds : e->owed_seconds - seconds;
 }
 
+static bool forward(engine *e, const plan *p, weft_error *err) {
+    backend *device = e->model->backend;
+    uint64_t row = sizeof(float) * (uint64_t)e->model->shape.hidden;
+    pass work = {p->trees, p->n_jobs, p->outputs, p->n_outputs, .taps = e->drafter ? &e->drafter->taps : NULL};
+    const share *s = p->shares;
+    while (s < p->shares + p->n_jobs && !s->job->options.activations) s++;
+    if (s == p->shares + p->n_jobs) return model_forward(e->model, &work, err);
+
+    buffer *out = e->watched.out ? e->watched.out : device->allocate(device, MAX_PASS_ROWS * row);
+    char *to = (char *)s->job->options.activations + (uint64_t)s->job->sequence.length * row;
+    e->watched = (taps){work.taps, 1, {s->job->options.layer}, out};
+    work.taps = &e->watched;
+    return (out || FAIL_MEMORY(err)) && model_forward(e->model, &work, err) &&
+           device->read(device, to, buffer_at(out, (uint64_t)s->first_row * row), (uint64_t)s->job->rows * row, err);
+}
+
 /* Grows the trees and waits for their pass. */
 static bool compute(engine *e, plan *p, weft_error *err) {
     span drafting = span_begin();
     grow_trees(e, p);
     span_end(drafting, "draft", 0);
     double start = clock_seconds();
-    pass work = {p->trees, p->n_jobs, p->outputs, p->n_outputs, .taps = e->drafter ? &e->drafter->taps : NULL};
-    if (!model_forward(e->model, &work, err) ||
+
+    if (!forward(e, p, err) ||
         !model_read_top(e->model, *e->best, p->n_outputs, e->model->shape.vocabulary, BEST_LOGITS, err))
         return false;
     learn_times(e, p, clock_seconds() - start);

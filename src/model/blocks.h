@@ -79,6 +79,12 @@ typedef struct {
     mixer_weights mixers[2]; /* around each of the two, if the residual has streams */
 } layer;
 
+typedef struct {
+    uint64_t mark; /* stands for all the rest; 0 if the model is not steered */
+    int layer;
+    projection along, back;
+} steering;
+
 /* A pass's working memory, for MAX_PASS_ROWS rows. */
 typedef struct {
     batch batch;
@@ -133,3 +139,5 @@ void moe_load(loader *l, moe_weights *w, const moe_names *names);
 /* Once the experts' matrices have their places. */
 void moe_write_table(loader *l, moe_weights *w);
 void moe_run(model *m, const batch *b, const moe_weights *w);
+
+void steering_run(model *m, const batch *b);

@@ -93,7 +93,8 @@ void model_tap(model *m, const taps *t, int layer, buffer *streams, int n_rows) 
 void model_run_layers(model *m, const batch *b, const pass *p) {
     for (int i = p->first_layer; i < (p->end_layer ? p->end_layer : m->shape.n_layers); i++) {
         m->family->run_layer(m, b, &m->layers[i]);
-        model_tap(m, p->taps, i, m->scratch.streams, b->n_rows);
+        if (m->steering.mark && i == m->steering.layer) steering_run(m, b);
+        for (const taps *t = p->taps; t; t = t->more) model_tap(m, t, i, m->scratch.streams, b->n_rows);
     }
     if (p->n_outputs) model_join_streams(m, m->scratch.streams, b->n_rows);
 }

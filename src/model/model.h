@@ -30,6 +30,7 @@ struct model {
 
     projection embedding, head; /* when tied, the embedding is a copy of the head */
     layer *layers;
+    steering steering;
     mixer_weights last_mixer;
     buffer *frequencies;
 
@@ -87,11 +88,15 @@ void model_free(model *m);
  * cache for its experts if they do not all fit. They must have no sequences. Loading does this for the one model. */
 bool model_open_context(model *const *models, int count, const model_options *options, weft_error *err);
 
+/* From now on, the layer's output gains scale * direction[hidden], or with `remove` loses its part along it. */
+bool model_steer(model *m, int layer, const float *direction, float scale, bool remove, weft_error *err);
+
 enum { MAX_TAPS = 32, TOP_CANDIDATES = 16, BEST_LOGITS = REFINED_LOGITS };
 
 /* Copies of the residual after some layers, for a drafter. Layer n_layers stands for the final norm. Of a residual with
  * streams, tap i gets stream i % n_streams. */
-typedef struct {
+typedef struct taps {
+    const struct taps *more; /* for another reader; may be NULL */
     int count, layers[MAX_TAPS];
     buffer *out; /* [rows][count][hidden] */
 } taps;

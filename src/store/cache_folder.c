@@ -1,6 +1,7 @@
 #include "store/cache_folder.h"
 
 #include "base/lock.h"
+#include "base/system.h"
 
 #include <dirent.h>
 #include <errno.h>
@@ -213,6 +214,8 @@ record_store *cache_folder_open(const char *folder, uint64_t budget, const opene
     bool ok = true;
     record_key *roots = c->store.roots;
     roots[TARGET_RECORDS] = add_checkpoint(add_layout((record_key){0}, opened->model), opened->files, &ok);
+    const uint64_t *steered = &opened->model->steering.mark;
+    if (*steered) roots[TARGET_RECORDS] = derive(roots[TARGET_RECORDS], steered, sizeof *steered);
     if (opened->guesses.drafter)
         roots[DRAFTER_RECORDS] = add_checkpoint(add_layout(roots[TARGET_RECORDS], opened->guesses.drafter->model),
                                                 opened->draft_files[0], &ok);

@@ -77,7 +77,7 @@ static bool has_ending(const char *name, const char *ending) {
 }
 
 static uint64_t hash_file_facts(const struct stat *file) {
-    int64_t facts[] = {file->st_size, file->st_mtim.tv_sec, file->st_mtim.tv_nsec};
+    int64_t facts[] = {file->st_size, file_modified(file) / 1000000000, file_modified(file) % 1000000000};
     return hash_bytes(facts, sizeof facts);
 }
 

@@ -158,7 +158,8 @@ static bool open_model(opened_model *out, const char *name, const weft_load_opti
             return FAIL(err, why.code, "%s", why.message);
         if (!fall_back_to_cpu(out, &how, &why, err) || !load_model(out, how.quant, options, err)) return false;
     }
-    return store_open_drafter(out, name, options, &how, err);
+    return store_open_drafter(out, name, options, &how, err) &&
+           (!options->steer || store_steer(out->model, options->steer, err));
 }
 
 bool store_open(opened_model *out, const char *name, const weft_load_options *options, bool allow_random,

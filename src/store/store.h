@@ -49,6 +49,9 @@ bool store_open(opened_model *out, const char *name, const weft_load_options *op
                 weft_error *err);
 void store_close(opened_model *opened);
 
+/* `wish` is as weft_load_options.steer has it. */
+bool store_steer(model *m, const char *wish, weft_error *err);
+
 /* Its last step, which also gives the model its context. */
 bool store_open_drafter(opened_model *opened, const char *name, const weft_load_options *options,
                         const convert_options *how, weft_error *err);

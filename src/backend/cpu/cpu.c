@@ -154,12 +154,12 @@ backend *cpu_open(int threads, weft_error *err) {
                    .count_experts = count_experts};
 #define FILL_OP(op) b->op = cpu_##op;
     FOR_EACH_OP(FILL_OP)
-    snprintf(b->name, sizeof b->name, "cpu (%s)", isa_names[isa]);
+    snprintf(b->name, sizeof b->name, "cpu (%s)", isas[isa].name);
     c->k = kernels_for(isa);
     c->pool = thread_pool_new(threads, err);
     if (c->pool) {
         b->threads = thread_pool_count(c->pool);
-        b->free_rows = (const float[N_ISAS]){0.5f, 3, 4, 7}[isa];
+        b->free_rows = isas[isa].free_rows;
         c->thread_scratch = (uint8_t *)allocate(b, (uint64_t)b->threads * THREAD_SCRATCH_BYTES);
         c->shared_scratch = allocate(b, SHARED_SCRATCH_BYTES);
         if ((c->thread_scratch && c->shared_scratch) || FAIL_MEMORY(err)) return b;

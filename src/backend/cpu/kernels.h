@@ -132,9 +132,22 @@ typedef struct {
             delta_rule, read_memory                                                                                    \
     }
 
+/* Those of this architecture, from the plainest up. */
+#if defined(__x86_64__)
 typedef enum { ISA_C, ISA_AVX2, ISA_AVX512, ISA_AVX512_VNNI, N_ISAS } instruction_set;
+#elif defined(__aarch64__)
+typedef enum { ISA_C, ISA_NEON, ISA_NEON_I8MM, N_ISAS } instruction_set;
+#else
+typedef enum { ISA_C, N_ISAS } instruction_set;
+#endif
 
-extern const char *const isa_names[N_ISAS];
+typedef struct {
+    const char *name;
+    void (*fill)(kernels *k);
+    float free_rows; /* as the backend has it */
+} isa_entry;
+
+extern const isa_entry isas[N_ISAS];
 
 /* The best that this CPU has, within the cap in WEFT_CPU. Those below it work too. */
 bool isa_choose(instruction_set *isa, weft_error *err);
@@ -144,3 +157,5 @@ void kernels_fill_c(kernels *k);
 void kernels_fill_avx2(kernels *k);
 void kernels_fill_avx512(kernels *k);
 void kernels_fill_avx512_vnni(kernels *k);
+void kernels_fill_neon(kernels *k);
+void kernels_fill_neon_i8mm(kernels *k);

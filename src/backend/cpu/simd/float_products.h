@@ -27,7 +27,7 @@ INLINE void float_tile(int T, weight_type TYPE, lane_sums *totals, const float_p
             EACH (r, FLOAT_ROWS) prefetch(row[r], FLOAT_ROWS * row_bytes + size * (size_t)col);
         EACH (t, T) {
             floats in = f_load(x + t * FLOAT_COLS);
-            __asm__("" : "+v"(in)); /* load it once */
+            IN_REGISTER(in); /* load it once */
             EACH (r, FLOAT_ROWS) sums[t][r] = f_fma(values[r], in, sums[t][r]);
         }
     }

@@ -2,32 +2,13 @@
  * crosses lanes. T (tokens) and V (vectors of rows) are constants wherever these functions are inlined. */
 #pragma once
 
-enum { MAX_DOTS = REGISTERS / 2, WORD_BYTES = 4 * PANEL_ROWS };
-
-INLINE ints broadcast_inputs(const input_group *x, int word) { return i_all((int32_t)load_u32(x->codes + 4 * word)); }
-
-/* One group of rows first..first + V * LANES. Starting from q4_start makes the sums those of signed weights, which
- * fit 16 bits: what wraps on the way comes back. */
+/* One group of rows first..first + V * LANES. */
 INLINE void q4_group(int T, int V, panel_sums *out, const uint8_t *block, int first, const input_group *x,
                      lookahead *ahead) {
-    ints dots[TILE_TOKENS][PANEL_VECTORS];
+    dot_sums dots;
     OPAQUE(block);
     OPAQUE(x);
-    EACH (t, T)
-        EACH (v, V) dots[t][v] = i_all(x[t].q4_start);
-    EACH (word, 8) {
-        if (ahead && word % 4 == 0) prefetch_part(ahead, 2 * PANEL_VECTORS / (unsigned)V);
-        EACH (nibble, 2) {
-            ints weights[PANEL_VECTORS];
-            if (T * V > MAX_DOTS) OPAQUE(block); /* no register is left to keep the packed word in */
-            EACH (v, V)
-                weights[v] = byte_bits(i_load(block + word * WORD_BYTES + 4 * first + v * VECTOR_BYTES), 4 * nibble, 4);
-            EACH (t, T) {
-                ints inputs = broadcast_inputs(&x[t], 2 * word + nibble);
-                EACH (v, V) dots[t][v] = dot_add(dots[t][v], weights[v], inputs);
-            }
-        }
-    }
+    q4_dots(T, V, dots, block, first, x, ahead);
     EACH (v, V) {
         floats scale = f_load_halves(block + 8 * WORD_BYTES + 2 * (first + v * LANES));
         EACH (t, T) {
@@ -38,7 +19,7 @@ INLINE void q4_group(int T, int V, panel_sums *out, const uint8_t *block, int fi
 }
 
 INLINE void q4_panel(int T, panel_sums *out, const uint8_t *panel, const input_group *x, int groups, lookahead ahead) {
-    const int V = T == 1 ? PANEL_VECTORS : 2, lead = T * V <= MAX_DOTS + 4 ? T : MAX_DOTS / V;
+    const int V = row_vectors(T), lead = T * V <= MAX_DOTS + 4 ? T : MAX_DOTS / V;
     for (int g = 0; g < groups; g++, panel += Q4_PANEL_BLOCK, x += TILE_TOKENS) {
 
         NO_UNROLL for (int first = 0; first < PANEL_ROWS; first += V * LANES) {
@@ -62,45 +43,20 @@ static void multiply_q4(panel_sums *out, const uint8_t *panel, const input_group
     }
 }
 
-INLINE floats add_span(int SPAN, floats sums, ints dots, floats scale, floats offset, const input_group *x,
+INLINE floats add_span(int BITS, int SPAN, floats sums, ints dots, floats scale, floats offset, const input_group *x,
                        unsigned col) {
     float input_sum = (SPAN == 16 ? x->sums16 : x->sums32)[col % GROUP_COLS / (unsigned)SPAN];
+    if (SIGNED_DOTS && BITS == 8) offset = f_negated_fma(scale, f_all(128), offset);
     return f_negated_fma(offset, f_all(input_sum), f_fma(f_from_ints(dots), scale * x->scale, sums));
 }
 
-/* The SPAN columns from `col` on, which share a scale. Narrow sums take as many words at a time as codes of BITS bits
- * cannot overflow, and 8-bit codes as two nibbles. */
+/* The SPAN columns from `col` on, which share a scale. */
 INLINE void tile_span(int T, int V, int BITS, int SPAN, panel_sums *out, const weight_tile *tile, int col, int first,
                       const input_group *x) {
-    const int planes = !WIDE_DOTS && BITS == 8 ? 2 : 1, words = SPAN / 4;
-    const int run = WIDE_DOTS || planes == 2 ? words : MIN(words, 128 >> BITS);
-    ints totals[TILE_TOKENS][PANEL_VECTORS];
+    dot_sums totals;
     EACH (t, T)
         EACH (v, V) totals[t][v] = i_all(0);
-    const uint8_t *codes = tile->codes[col / 4][first];
-    const int8_t *inputs = x->codes + (unsigned)col % GROUP_COLS;
-    EACH (plane, planes)
-        EACH (part, words / run) {
-            ints dots[TILE_TOKENS][PANEL_VECTORS];
-            OPAQUE(codes);
-            OPAQUE(inputs);
-            EACH (step, run) {
-                int word = part * run + step;
-                ints weights[PANEL_VECTORS];
-                EACH (v, V) weights[v] = i_load(codes + word * WORD_BYTES + v * VECTOR_BYTES);
-                if (planes == 2)
-                    EACH (v, V) weights[v] = byte_bits(weights[v], 4 * plane, 4);
-                EACH (t, T) {
-                    ints four = i_all((int32_t)load_u32(inputs + t * (int)sizeof *x + 4 * word));
-                    EACH (v, V) dots[t][v] = step ? dot_add(dots[t][v], weights[v], four) : dot_begin(weights[v], four);
-                }
-            }
-            EACH (t, T)
-                EACH (v, V) {
-                    ints sum = dot_finish(dots[t][v], 4 * plane);
-                    totals[t][v] = i_add(totals[t][v], sum);
-                }
-        }
+    tile_dots(T, V, BITS, SPAN, totals, tile->codes[col / 4][first], x->codes + (unsigned)col % GROUP_COLS);
     const float *scales = &tile->scale[(unsigned)col / (unsigned)SPAN][first];
     const float *offsets = &tile->offset[(unsigned)col / (unsigned)SPAN][first];
     float *first_sums = *out + first;
@@ -110,14 +66,14 @@ INLINE void tile_span(int T, int V, int BITS, int SPAN, panel_sums *out, const w
         floats scale = f_load(scales + v * LANES), offset = f_load(offsets + v * LANES);
         EACH (t, T) {
             float *sums = first_sums + t * PANEL_ROWS + v * LANES;
-            f_store(sums, add_span(SPAN, f_load(sums), totals[t][v], scale, offset, &x[t], (unsigned)col));
+            f_store(sums, add_span(BITS, SPAN, f_load(sums), totals[t][v], scale, offset, &x[t], (unsigned)col));
         }
     }
 }
 
 INLINE void tile_group(int T, int BITS, int SPAN, panel_sums *out, const weight_tile *tile, int group,
                        const input_group *x) {
-    const int V = T == 1 ? PANEL_VECTORS : 2;
+    const int V = row_vectors(T);
     NO_UNROLL for (unsigned col = 0; col < GROUP_COLS; col += (unsigned)SPAN) {
         NO_UNROLL for (int first = 0; first < PANEL_ROWS; first += V * LANES)
             tile_span(T, V, BITS, SPAN, out, tile, group * GROUP_COLS + (int)col, first, x);
@@ -143,7 +99,8 @@ static void multiply_tile(panel_sums *out, weight_type type, const weight_tile *
     if (format->scale_cols == 16 && seven) tile_product(7, 16, out, tile, x, groups, tokens, ahead);
     else if (format->scale_cols == 16) tile_product(6, 16, out, tile, x, groups, tokens, ahead);
     else if (seven) tile_product(7, 32, out, tile, x, groups, tokens, ahead);
-    else if (WIDE_DOTS || format->code_bits <= 4) tile_product(4, 32, out, tile, x, groups, tokens, ahead);
-    else if (format->code_bits == 5) tile_product(5, 32, out, tile, x, groups, tokens, ahead);
+    else if (SIGNED_DOTS ? format->code_bits < 8 : WIDE_DOTS || format->code_bits <= 4)
+        tile_product(4, 32, out, tile, x, groups, tokens, ahead);
+    else if (!WIDE_DOTS && format->code_bits == 5) tile_product(5, 32, out, tile, x, groups, tokens, ahead);
     else tile_product(8, 32, out, tile, x, groups, tokens, ahead);
 }

@@ -5,12 +5,9 @@
 INLINE void interleave_run(uint8_t *out, const uint8_t *const row[LANES], size_t at) {
     ints in[4];
     EACH (i, 4) in[i] = i_load_quarters(row + i, at);
-    ints low[] = {X86(unpacklo_epi32)(in[0], in[1]), X86(unpacklo_epi32)(in[2], in[3])};
-    ints high[] = {X86(unpackhi_epi32)(in[0], in[1]), X86(unpackhi_epi32)(in[2], in[3])};
-    i_store(out, X86(unpacklo_epi64)(low[0], low[1]));
-    i_store(out + WORD_BYTES, X86(unpackhi_epi64)(low[0], low[1]));
-    i_store(out + 2 * WORD_BYTES, X86(unpacklo_epi64)(high[0], high[1]));
-    i_store(out + 3 * WORD_BYTES, X86(unpackhi_epi64)(high[0], high[1]));
+    EACH (word, 4)
+        i_store(out + word * WORD_BYTES,
+                i_zip_pairs(i_zip(in[0], in[1], word / 2), i_zip(in[2], in[3], word / 2), word % 2));
 }
 
 INLINE void interleave_units(size_t UNIT, uint8_t *out, const uint8_t *const row[PANEL_ROWS], size_t at) {

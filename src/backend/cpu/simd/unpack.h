@@ -21,9 +21,6 @@ typedef struct {
     ptrdiff_t first, col;
 } unpacking;
 
-/* Whether 16-bit sums hold a whole span, or have to be widened at each step. */
-INLINE bool widens_late(const block_product *p) { return WIDE_DOTS || p->span << p->bits <= 512; }
-
 /* The fields at byte `at` of the block. */
 INLINE ints field_word(unpacking u, int at) { return i_load(u.block + at * PANEL_ROWS + 4 * u.first); }
 INLINE floats field_half(unpacking u, int at) { return f_load_halves(u.block + at * PANEL_ROWS + 2 * u.first); }
@@ -34,12 +31,8 @@ INLINE void put_codes(unpacking u, int col, ints codes) {
         i_store(u.tile->codes[u.col / 4 + col / 4][u.first], codes);
         return;
     }
-    ints inputs = i_all((int32_t)load_u32(p->x[col / GROUP_COLS * TILE_TOKENS].codes + u.col + col % GROUP_COLS));
-    ints *dots = &p->dots[col / p->span];
-    if (widens_late(p)) *dots = dot_add(*dots, codes, inputs);
-    else if (p->bits < 8) *dots = dot_add_widened(*dots, codes, inputs, 0);
-    else
-        EACH (plane, 2) *dots = dot_add_widened(*dots, byte_bits(codes, 4 * plane, 4), inputs, 4 * plane);
+    const int8_t *inputs = p->x[col / GROUP_COLS * TILE_TOKENS].codes + u.col;
+    p->dots[col / p->span] = span_add(p->bits, p->span, p->dots[col / p->span], codes, inputs, col % GROUP_COLS);
 }
 
 INLINE void put_scale(unpacking u, int span, int col, floats scale, floats offset) {
@@ -393,17 +386,17 @@ INLINE void block_products(block_unpacker *UNPACK, int COLS, int SPAN, int BITS,
          col += (unsigned)COLS, block += block_bytes * PANEL_ROWS) {
         unsigned within = COLS < GROUP_COLS ? col % GROUP_COLS : 0;
         NO_UNROLL for (int first = 0; first < PANEL_ROWS; first += LANES) {
-            if (COLS > GROUP_COLS)
-                EACH (i, 4 / PANEL_VECTORS) prefetch_part(&ahead, 1);
-            else if (first % 16 == 0) prefetch_part(&ahead, 2 * GROUP_COLS / (unsigned)COLS);
+            if (COLS > GROUP_COLS && first % 8 == 0)
+                EACH (i, CEIL_DIV(4, PANEL_VECTORS)) prefetch_part(&ahead, 1);
+            if (COLS <= GROUP_COLS && first % 16 == 0) prefetch_part(&ahead, 2 * GROUP_COLS / (unsigned)COLS);
             const input_group *inputs = x + col / GROUP_COLS * TILE_TOKENS;
             OPAQUE(inputs);
             block_product p = {SPAN, BITS, .x = inputs};
             UNPACK((unpacking){block, NULL, &p, first, within});
             floats sums = f_load(out + first);
             EACH (i, COLS / SPAN)
-                sums = add_span(SPAN, sums, widens_late(&p) ? dot_finish(p.dots[i], 0) : p.dots[i], p.scale[i],
-                                p.offset[i], p.x + i * SPAN / GROUP_COLS * TILE_TOKENS, within + (unsigned)(i * SPAN));
+                sums = add_span(BITS, SPAN, sums, span_finish(BITS, SPAN, p.dots[i]), p.scale[i], p.offset[i],
+                                p.x + i * SPAN / GROUP_COLS * TILE_TOKENS, within + (unsigned)(i * SPAN));
             f_store(out + first, sums);
         }
     }

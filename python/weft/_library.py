@@ -1,0 +1,75 @@
+"""weft.h for ctypes. Its structs begin with their size, so these may stop short of the header's."""
+
+import ctypes
+import sys
+from ctypes import POINTER, c_bool, c_char_p, c_float, c_int, c_int32, c_size_t, c_uint, c_uint64, c_void_p
+from pathlib import Path
+from typing import Any
+
+Tokens = POINTER(c_int32)
+LogitsFunction = ctypes.CFUNCTYPE(None, c_void_p, POINTER(c_float), c_size_t, Tokens, c_size_t, c_size_t)
+
+
+class Fault(ctypes.Structure):
+    _fields_ = (("code", c_int), ("message", ctypes.c_char * 1024))
+
+
+def fields(*groups: tuple[str, Any]) -> list[tuple[str, Any]]:
+    return [("size", c_size_t), *((name, kind) for names, kind in groups for name in names.split())]
+
+
+class LoadOptions(ctypes.Structure):
+    _fields_ = fields(
+        ("quant device draft", c_char_p),
+        ("threads context", c_int32),
+        ("progress progress_user", c_void_p),
+        ("tree", c_int32),
+        ("chain", c_bool),
+        ("kv", c_char_p),
+        ("serving", c_bool),
+        ("cache_dir", c_char_p),
+        ("cache_size", c_uint64),
+        ("cache_memory", c_uint64),
+        ("memory", c_uint64),
+        ("steer", c_char_p),
+    )
+
+
+class GenerateOptions(ctypes.Structure):
+    _fields_ = fields(
+        ("seed", c_uint64),
+        ("max_tokens top_k", c_int32),
+        ("temperature top_p min_p repetition_penalty presence_penalty frequency_penalty", c_float),
+        ("stop", POINTER(c_char_p)),
+        ("n_stop", c_size_t),
+        ("separate_reasoning logprobs single_call", c_bool),
+        ("alternatives reasoning_budget task", c_int32),
+        ("schema tools tool_name", c_char_p),
+        ("tool_choice", c_int),
+        ("adjust_logits", LogitsFunction),
+    )
+
+
+class Update(ctypes.Structure):
+    _fields_ = fields(("finish", c_int), ("text", c_void_p), ("text_length", c_size_t))
+
+
+library = ctypes.CDLL(str(Path(__file__).with_name("libweft.dylib" if sys.platform == "darwin" else "libweft.so")))
+for name, (result, *arguments) in {
+    "version": [c_char_p],
+    "free": [None, c_void_p],
+    "model_load": [c_void_p, c_char_p, c_void_p, c_void_p],
+    "model_free": [None, c_void_p],
+    "tokenize": [c_bool, c_void_p, c_char_p, c_size_t, c_uint, c_void_p, c_void_p, c_void_p],
+    "chat_new": [c_void_p, c_void_p],
+    "chat_free": [None, c_void_p],
+    "chat_add_json": [c_bool, c_void_p, c_char_p, c_size_t, c_void_p],
+    "chat_set_thinking": [None, c_void_p, c_bool],
+    "chat_prompt": [c_bool, *[c_void_p] * 5],
+    "generate_defaults": [None, c_void_p, c_void_p],
+    "submit": [c_void_p, c_void_p, Tokens, c_size_t, c_void_p, c_void_p],
+    "poll": [c_bool, *[c_void_p] * 3],
+    "request_free": [None, c_void_p],
+}.items():
+    function = getattr(library, "weft_" + name)
+    function.restype, function.argtypes = result, arguments

@@ -1,0 +1,170 @@
+/* libFuzzer targets for every parser. FUZZ_TARGET picks one, and FUZZ_FOLDER holds `model`, a tiny one, and scratch
+ * files. */
+#include "api/api.h"
+#include "base/system.h"
+#include "base/utf8.h"
+#include "format/gguf.h"
+#include "format/pth.h"
+#include "format/safetensors.h"
+#include "model/family.h"
+#include "server/exchange.h"
+#include "text/jinja.h"
+
+#include <stdio.h>
+#include <stdlib.h>
+
+#define REQUIRE(condition) ((condition) ? (void)0 : (fprintf(stderr, "failed: %s\n", #condition), abort()))
+
+static const char *folder;
+static service shared = {.lock = PTHREAD_MUTEX_INITIALIZER, .more_expected = PTHREAD_COND_INITIALIZER};
+
+static const json *parse(arena *memory, const char *text) { return json_parse(memory, text, strlen(text), NULL); }
+
+/* What is read can be written, and is then read as the same. */
+static void fuzz_json(arena *memory, const char *data, size_t size) {
+    const json *value = json_parse(memory, data, size, NULL);
+    if (!value) return;
+    bytes first = {0}, second = {0};
+    json_write(&first, value);
+    REQUIRE(value = json_parse(memory, first.data, first.length, NULL));
+    json_write(&second, value);
+    REQUIRE(!strcmp(first.data, second.data));
+    bytes_free(&first), bytes_free(&second);
+}
+
+static bool read_gguf(checkpoint *c, mapping file, weft_error *err) {
+    const family *known;
+    model_shape shape;
+    c->gguf = true;
+    if (!gguf_parse(c, file, file.size, &c->metadata, err)) return false;
+    tokenizer_free(tokenizer_load(c, err));
+    chat_format_free(chat_format_load(c, err));
+    return gguf_translate(c, err) && family_read(c, &known, &shape, err);
+}
+
+static void read_checkpoint(bool (*read)(checkpoint *, mapping, weft_error *), const char *data, size_t size) {
+    weft_error err;
+    checkpoint *c = checkpoint_new("fuzzed", &err);
+    if (read(c, (mapping){(const uint8_t *)data, size}, &err))
+        for (const tensor *t = c->tensors; t < c->tensors + c->n_tensors; t++)
+            if (t->size)
+                (void)*(volatile const uint8_t *)t->data, (void)*(volatile const uint8_t *)(t->data + t->size - 1);
+    checkpoint_close(c);
+}
+
+static void fuzz_safetensors(arena *memory, const char *data, size_t size) {
+    (void)memory, read_checkpoint(safetensors_parse, data, size);
+}
+static void fuzz_gguf(arena *memory, const char *data, size_t size) {
+    (void)memory, read_checkpoint(read_gguf, data, size);
+}
+static void fuzz_pth(arena *memory, const char *data, size_t size) {
+    (void)memory, read_checkpoint(pth_parse, data, size);
+}
+
+#define TOOLS                                                                                                          \
+    "[{\"function\": {\"name\": \"f\", \"parameters\": {\"required\": [\"k\"], \"properties\": {\"k\": {\"type\": "    \
+    "\"array\"}}}}}]"
+
+static void fuzz_template(arena *memory, const char *data, size_t size) {
+    const json *variables = parse(
+        memory, "{\"messages\": [{\"role\": \"user\", \"content\": \"é \\n\"}], \"n\": 1.5, \"tools\": " TOOLS "}");
+    weft_error err;
+    marked text;
+    const jinja_template *tree = jinja_parse(memory, data, size, &err);
+    if (tree && jinja_render(tree, (jinja_variables){.user = variables}, memory, &text, &err))
+        REQUIRE(utf8_valid_length(text.text, text.length) == text.length);
+}
+
+/* A walk is never stuck, and what it completes is JSON. */
+static void fuzz_schema(arena *memory, const char *data, size_t size) {
+    const json *description = json_parse(memory, data, size, NULL);
+    schema *s = description ? schema_compile(description, NULL) : NULL;
+    schema_walk *walk = s ? schema_walk_new(s, NULL) : NULL;
+    uint64_t seed = hash_bytes(data, size);
+    char text[80];
+    size_t length = 0;
+    for (; walk && length < sizeof text && !schema_walk_is_complete(walk); length++) {
+        uint64_t first = random_next(&seed) % 128, tried = 0;
+        do REQUIRE(tried < 256), text[length] = (char)(first + tried++);
+        while (!schema_walk_advance(walk, text + length, 1));
+    }
+    if (walk && length < sizeof text) REQUIRE(json_parse(memory, text, length, NULL));
+    schema_walk_free(walk), schema_free(s);
+}
+
+/* The result does not depend on where the text is cut. */
+static void fuzz_calls(arena *memory, const char *data, size_t size) {
+    bytes results[2] = {0};
+    for (int way = 0; way < 2; way++) {
+        call_reader reader = {parse(memory, TOOLS)};
+        for (size_t at = 0, step = way ? 1 + size % 3 : size; at < size; at += step)
+            call_reader_push(&reader, data + at, MIN(step, size - at), &results[way]);
+        call_reader_finish(&reader, size % 2, &results[way]);
+        bytes_append(&results[way], bytes_text(&reader.calls.text), reader.calls.text.length);
+        call_reader_free(&reader);
+    }
+    REQUIRE(results[0].length == results[1].length && !memcmp(results[0].data, results[1].data, results[0].length));
+    bytes_free(&results[0]), bytes_free(&results[1]);
+}
+
+static void overwrite(const char *name, const char *data, size_t size) {
+    FILE *file = fopen(path_format("%s/cache/%s", folder, name).text, "r+");
+    REQUIRE(file && fwrite(data, 1, size, file) == size && fclose(file) == 0);
+}
+
+/* Whatever happens to a record and to the ledger, a record that is read is the one that was written. */
+static void fuzz_cache(arena *memory, const char *data, size_t size) {
+    (void)memory;
+    record_store *disk = shared.model->disk;
+    char written[64] = "a record", read[sizeof written];
+    REQUIRE(disk->put(disk, (record_key){0}, written, sizeof written, calendar_nanoseconds()));
+    overwrite("00000000000000000000000000000000.kv", data, size), overwrite("weft-ledger", data, size);
+    REQUIRE(!disk->get(disk, (record_key){0}, read, sizeof read) || !memcmp(read, written, sizeof read));
+}
+
+/* The first byte picks the dialect. No request gets a 5xx, and a whole reply is JSON. */
+static void fuzz_request(arena *memory, const char *data, size_t size) {
+    static const dialect *const dialects[] = {&chat_dialect, &completions_dialect, &responses_dialect,
+                                              &messages_dialect, &counting_dialect};
+    if (!size) return;
+    exchange *x = exchange_new(&shared, dialects[(uint8_t)*data % COUNT_OF(dialects)]);
+    exchange_begin(x, data + 1, size - 1);
+    for (int passes = 0; passes < 8 && !x->done; passes++) exchange_advance(x);
+    REQUIRE(x->fault.status < 500 && (!x->done || x->stream || json_parse(memory, x->out.data, x->out.length, NULL)));
+    exchange_free(x);
+}
+
+static void (*target)(arena *memory, const char *data, size_t size);
+
+static void ignore(const char *line) { (void)line; }
+
+int LLVMFuzzerInitialize(const int *argc, char ***argv) {
+    static const struct {
+        const char *name;
+        void (*run)(arena *memory, const char *data, size_t size);
+    } targets[] = {
+        {"json", fuzz_json},         {"safetensors", fuzz_safetensors}, {"gguf", fuzz_gguf},   {"pth", fuzz_pth},
+        {"template", fuzz_template}, {"schema", fuzz_schema},           {"calls", fuzz_calls}, {"cache", fuzz_cache},
+        {"request", fuzz_request}};
+    (void)argc, (void)argv;
+    const char *name = getenv("FUZZ_TARGET");
+    for (size_t i = 0; name && i < COUNT_OF(targets); i++)
+        if (!strcmp(name, targets[i].name)) target = targets[i].run;
+    REQUIRE(target && (folder = getenv("FUZZ_FOLDER")));
+    path cache = path_format("%s/cache", folder);
+    weft_load_options how = {sizeof how, "none", "cpu", "none", .threads = 1, .context = 250, .cache_dir = cache.text};
+    REQUIRE(shared.model = weft_model_load(path_format("%s/model", folder).text, &how, NULL));
+    shared.options =
+        (server_options){"fuzzed", .defaults = {sizeof(weft_generate_options), .max_tokens = 2}, .log = ignore};
+    shared.info.size = sizeof shared.info;
+    weft_model_describe(shared.model, &shared.info);
+    return 0;
+}
+
+int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
+    arena memory = {0};
+    target(&memory, (const char *)data, size);
+    arena_free(&memory);
+    return 0;
+}
