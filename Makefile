@@ -101,7 +101,7 @@ sanitize:
 	@$(call compile,$(BUILD)/asan,-DWEFT_TESTS=ON -DWEFT_SANITIZE=address$(COMMA)undefined)
 	@$(call ctest,$(BUILD)/asan)
 	@$(call pytest,$(BUILD)/asan,-m 'not real_model and not heavy')
-	@$(call compile,$(BUILD)/tsan,-DWEFT_TESTS=ON -DWEFT_SANITIZE=thread)
+	@$(call compile,$(BUILD)/tsan,-DWEFT_TESTS=ON -DWEFT_VECTORS=OFF -DWEFT_SANITIZE=thread)
 	@$(call ctest,$(BUILD)/tsan,-L threads)
 	@$(call pytest,$(BUILD)/tsan,-m threads)
 COMMA = ,
@@ -110,7 +110,7 @@ fuzz: export ASAN_OPTIONS = allocator_may_return_null=1
 fuzz:
 	@$(PACKAGES) install build test fuzz
 	@$(test_venv)
-	@$(call compile,$(BUILD)/fuzz,-DCMAKE_C_COMPILER=clang -DWEFT_SANITIZE=fuzzer-no-link$(COMMA)address$(COMMA)undefined,--target fuzz)
+	@$(call compile,$(BUILD)/fuzz,-DCMAKE_C_COMPILER=clang -DWEFT_VECTORS=OFF -DWEFT_SANITIZE=fuzzer-no-link$(COMMA)address$(COMMA)undefined,--target fuzz)
 	@$(call pytest,$(BUILD)/fuzz,tests/check_fuzz.py)
 
 lint:
@@ -123,7 +123,7 @@ lint:
 	@$(call configure,$(BUILD)/tidy,-DWEFT_TESTS=ON -DWEFT_CUDA=OFF)
 	@$(call sources,-name '*.c' ! -name 'neon*') | xargs -0 -n 1 -P $(JOBS) clang-tidy --quiet -p "$(BUILD)/tidy"
 	@clang-tidy --quiet src/backend/cpu/simd/neon*.c -- --target=aarch64-linux-gnu -march=armv8.2-a+dotprod+i8mm \
-		-isystem /usr/aarch64-linux-gnu/include -Iinclude -Isrc -D_GNU_SOURCE
+		-isystem /usr/aarch64-linux-gnu/include -Iinclude -Isrc -D_GNU_SOURCE -DWEFT_ARM
 
 references:
 	@$(PACKAGES) install venv

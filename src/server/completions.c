@@ -45,8 +45,8 @@ static void read_prompt(exchange *x, const json *given, token_list *prompt) {
 static void read_request(exchange *x) {
     const json *prompt = json_get(x->body, "prompt");
     bool several = json_count(prompt) && !json_is(json_at(prompt, 0), JSON_NUMBER);
-    if (several && json_count(prompt) > MAX_CHOICES) refuse(x, "prompt", "at most %d in one request", MAX_CHOICES);
-    x->n_prompts = several ? MIN(json_count(prompt), MAX_CHOICES) : 1;
+    if (several && json_count(prompt) > MAX_REPLIES) refuse(x, "prompt", "at most %d in one request", MAX_REPLIES);
+    x->n_prompts = several ? MIN(json_count(prompt), MAX_REPLIES) : 1;
     for (size_t i = 0; i < x->n_prompts; i++) read_prompt(x, several ? json_at(prompt, i) : prompt, &x->prompts[i]);
     openai_read_choices(x);
     int32_t alternatives = read_whole(x, x->body, "logprobs", 0, WEFT_MAX_ALTERNATIVES, -1);

@@ -111,7 +111,8 @@ static void remember_reply(exchange *x) {
     turn *t = conversation_open(c, ASSISTANT);
     bytes_append(&t->text, bytes_text(&x->text), x->text.length);
     bytes_append(&t->reasoning, bytes_text(&x->reasoning), x->reasoning.length);
-    for (const weft_tool_call *call = x->update.calls; call < x->update.calls + x->update.n_calls; call++) {
+    for (size_t i = 0; i < x->update.n_calls; i++) {
+ const weft_tool_call *call = &x->update.calls[i];
         const char *name = arena_copy(&c->memory, call->name, strlen(call->name));
         conversation_add_call(c, t, "", name ? name : "", json_parse(&c->memory, call->arguments, strlen(call->arguments), NULL));
     }
@@ -285,7 +286,7 @@ void exchange_free(exchange *x) {
     metrics_count(x->service, o, &x->usage, x->first_token_seconds);
     x->service->n_requests -= x->counted;
     conversation_free(&x->talk);
-    for (size_t i = 0; i < MAX_CHOICES; i++) token_list_free(&x->prompts[i]);
+    for (size_t i = 0; i < MAX_REPLIES; i++) token_list_free(&x->prompts[i]);
     bytes *const owned[] = {&x->reply_start, &x->schema, &x->stops, &x->biases, &x->out, &x->items, &x->calls, &x->text, &x->reasoning, &x->logprobs};
     for (size_t i = 0; i < COUNT_OF(owned); i++) bytes_free(owned[i]);
     free(x);

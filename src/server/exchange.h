@@ -4,7 +4,7 @@
 #include "server/conversation.h"
 #include "server/service.h"
 
-enum { MAX_CHOICES = 16 };
+enum { MAX_REPLIES = 16 };
 
 typedef struct exchange exchange;
 
@@ -51,7 +51,7 @@ struct exchange {
     const json *body;
     char where[128]; /* the path of the object that is being read, for messages */
     conversation talk;
-    token_list prompts[MAX_CHOICES]; /* a dialect without a conversation sets them itself */
+    token_list prompts[MAX_REPLIES]; /* a dialect without a conversation sets them itself */
     size_t n_prompts, n_repeats;
     bytes reply_start; /* text that the model is to continue */
     weft_generate_options options;

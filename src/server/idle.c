@@ -9,9 +9,9 @@ static const turn *turns_of(const conversation *c) { return (const turn *)c->tur
 /* By its first two turns, but for the assistant's. Never 0. */
 static uint64_t identity(const conversation *c) {
     uint64_t hash = 0;
-    for (const turn *t = turns_of(c); t < turns_of(c) + MIN(2, conversation_length(c)) && t->role != ASSISTANT; t++)
-        hash = mix64(hash) ^ hash_bytes(t->text.data, t->text.length);
-    return hash | 1;
+    for (size_t i = 0; i < MIN(2, conversation_length(c)) && turns_of(c)[i].role != ASSISTANT; i++)
+        hash = mix64(hash) ^ hash_bytes(turns_of(c)[i].text.data, turns_of(c)[i].text.length);
+return hash | 1;
 }
 
 static void remove_expected(service *s, size_t index) {

@@ -28,7 +28,7 @@ void openai_read_choices(exchange *x) {
     read_sampling(x);
     read_limit(x, "max_tokens");
     read_stops(x, "stop");
-    x->n_repeats = (size_t)read_whole(x, x->body, "n", 1, MAX_CHOICES, 1);
+    x->n_repeats = (size_t)read_whole(x, x->body, "n", 1, MAX_REPLIES, 1);
     optional(x, x->body, "stream_options", JSON_OBJECT);
 }
 

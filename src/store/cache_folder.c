@@ -192,11 +192,10 @@ static record_key add_checkpoint(record_key key, const checkpoint *files, bool *
     key = add_text(key, bytes_text(&config));
     *ok &= !config.failed;
     bytes_free(&config);
-    for (const mapping *m = files->files; m < files->files + files->n_files; m++)
-        key = derive(key, (int64_t[]){(int64_t)m->size, m->modified}, 2 * sizeof(int64_t));
-    for (const tensor *t = files->tensors; t < files->tensors + files->n_tensors; t++)
-        key = derive(key, t->data, MIN(t->size, SAMPLE_BYTES));
-    return key;
+    for (size_t i = 0; i < files->n_files; i++)
+        key = derive(key, (int64_t[]){(int64_t)files->files[i].size, files->files[i].modified}, 2 * sizeof(int64_t));
+    for (size_t i = 0; i < files->n_tensors; i++) key = derive(key, files->tensors[i].data, MIN(files->tensors[i].size, SAMPLE_BYTES));
+return key;
 }
 
 static record_key add_layout(record_key key, const model *m) {

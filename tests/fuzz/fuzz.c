@@ -9,6 +9,7 @@
 #include "model/family.h"
 #include "server/exchange.h"
 #include "text/jinja.h"
+#include "text/tool_calls.h"
 
 #include <stdio.h>
 #include <stdlib.h>

@@ -133,9 +133,9 @@ typedef struct {
     }
 
 /* Those of this architecture, from the plainest up. */
-#if defined(__x86_64__)
+#if defined(WEFT_X86)
 typedef enum { ISA_C, ISA_AVX2, ISA_AVX512, ISA_AVX512_VNNI, N_ISAS } instruction_set;
-#elif defined(__aarch64__)
+#elif defined(WEFT_ARM)
 typedef enum { ISA_C, ISA_NEON, ISA_NEON_I8MM, N_ISAS } instruction_set;
 #else
 typedef enum { ISA_C, N_ISAS } instruction_set;
