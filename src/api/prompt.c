@@ -93,7 +93,8 @@ bool weft_chat_prompt(const weft_model *m, const weft_chat *chat, int32_t **toke
     bytes_printf(&text, "]%s%s}", chat->thinking ? ",\"enable_thinking\":" : "", chat->thinking ? chat->thinking : "");
     arena memory = {0};
     token_list list = {0};
-    const json *variables = text.failed || chat->variables.failed ? NULL_MEMORY(err) : json_parse(&memory, text.data, text.length, err);
+    const json *variables =
+        text.failed || chat->variables.failed ? NULL_MEMORY(err) : json_parse(&memory, text.data, text.length, err);
     bool ok = variables && chat_encode(m->chat_format, m->tokenizer, variables, &list, err);
     arena_free(&memory);
     bytes_free(&text);

@@ -40,7 +40,7 @@ const json *json_at(const json *array, size_t index);
 size_t json_count(const json *array);
 const char *json_string(const json *value, const char *fallback);
 static inline bool json_equals(const json *value, const char *text) {
- return json_is(value, JSON_STRING) && value->length == strlen(text) && !strcmp(value->text, text);
+    return json_is(value, JSON_STRING) && value->length == strlen(text) && !strcmp(value->text, text);
 }
 double json_number(const json *value, double fallback);
 /* False unless the value is a whole number that fits. */

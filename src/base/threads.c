@@ -127,7 +127,7 @@ thread_pool *thread_pool_new(int count, weft_error *err) {
         w->pool = pool;
         if (!thread_start(&w->handle, work, w)) break;
     }
-    
+
     if (pool->count == count) return pool;
     thread_pool_free(pool);
     error_set(err, WEFT_ERR_MEMORY, "cannot start %d threads; ask for fewer", count);

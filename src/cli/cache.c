@@ -11,7 +11,8 @@ static bool cache(const arguments *a, weft_error *err) {
     path folder = cache_folder_path(a->text[OPTION_CACHE_DIR]);
     if (!folder.text[0]) return FAIL(err, WEFT_ERR_ARGUMENT, "--cache-dir must name a folder here");
     cache_usage held;
-    if ((clear && !cache_folder_clear(folder.text, err)) || !cache_folder_measure(folder.text, &held, err)) return false;
+    if ((clear && !cache_folder_clear(folder.text, err)) || !cache_folder_measure(folder.text, &held, err))
+        return false;
     if (!a->text[OPTION_JSON])
         return printf("%s: %s in %" PRIu64 " files\n", folder.text, human_bytes(held.bytes).text, held.files), true;
     bytes r = {0};
@@ -21,5 +22,6 @@ static bool cache(const arguments *a, weft_error *err) {
     return report_print(&r, err);
 }
 
-const command cache_command = {"cache", "[clear]", "Show or clear the prompts that are cached on disk.", 0, 1,
-    OPTION_BIT(OPTION_CACHE_DIR) | OPTION_BIT(OPTION_JSON), cache};
+const command cache_command = {"cache", "[clear]", "Show or clear the prompts that are cached on disk.",
+                               0,       1,         OPTION_BIT(OPTION_CACHE_DIR) | OPTION_BIT(OPTION_JSON),
+                               cache};

@@ -105,7 +105,8 @@ static bool cut_text(const char *source, const char *name, gathered *g, weft_err
     return ok;
 }
 
-static bool convert_thoroughly(const arguments *a, const char *source, convert_options options, weft_error *err) { const char *text = a->text[OPTION_TEXT], *out = a->text[OPTION_OUT];
+static bool convert_thoroughly(const arguments *a, const char *source, convert_options options, weft_error *err) {
+    const char *text = a->text[OPTION_TEXT], *out = a->text[OPTION_OUT];
     gathered g = {0};
     bool ok = text ? cut_text(source, text, &g, err) : let_the_model_write(a, &g, err);
     for (size_t i = 0; ok && i < g.count; i++) ok = !g.pieces[i].failed || FAIL_MEMORY(err);

@@ -76,9 +76,7 @@ static bool lose(drafter *d, draft_state *s) {
     return false;
 }
 
-buffer *waiting_rows(const drafter *d, const draft_state *s) {
-    return page_memory(&d->waiting, s->slot);
-}
+buffer *waiting_rows(const drafter *d, const draft_state *s) { return page_memory(&d->waiting, s->slot); }
 
 /* A small model's guesses that came true are its state already. One that read taps must see the target's own. */
 static void settle_guesses(drafter *d, draft_state *s, const int32_t *tokens, int length) {

@@ -155,7 +155,8 @@ static bool copy_batch(const saving *v, const trail *t, record_owner owner, char
         label l = label_of(t, *r);
         uint64_t page = page_size(t, *r), state = state_size(t, *r);
         memcpy(data, &l, sizeof l);
-        if (page) ok = device->read(device, data + sizeof l, page_memory(&t->pools->pages, s->pages[r->page]), page, NULL);
+        if (page)
+            ok = device->read(device, data + sizeof l, page_memory(&t->pools->pages, s->pages[r->page]), page, NULL);
         if (state && ok)
             ok = device->read(device, data + sizeof l + page, page_memory(&t->pools->states, s->state), state, NULL);
     }
@@ -180,7 +181,8 @@ static bool flush(saving *v, const trail *t, record_owner owner) {
     v->n_batched = 0, v->batch_bytes = 0;
     double until = start + (clock_seconds() - start) / BUSY_SHARE;
     pthread_mutex_lock(&e->lock);
-    while (!engine_is_idle(e) && clock_seconds() < until) condition_wait_for(&e->work, &e->lock, until - clock_seconds());
+    while (!engine_is_idle(e) && clock_seconds() < until)
+        condition_wait_for(&e->work, &e->lock, until - clock_seconds());
     pthread_mutex_unlock(&e->lock);
     return ok;
 }

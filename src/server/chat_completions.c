@@ -4,7 +4,8 @@
 #define CHUNK "chat.completion.chunk"
 
 static void read_assistant(exchange *x, turn *t, const json *message) {
-    const json *reasoning = json_get(message, "reasoning_content"), *calls = optional(x, message, "tool_calls", JSON_ARRAY);
+    const json *reasoning = json_get(message, "reasoning_content"),
+               *calls = optional(x, message, "tool_calls", JSON_ARRAY);
     if (!json_is(reasoning, JSON_STRING)) reasoning = json_get(message, "reasoning");
     if (json_is(reasoning, JSON_STRING)) bytes_append(&t->reasoning, reasoning->text, reasoning->length);
     else turn_split_reasoning(t);
@@ -33,7 +34,8 @@ static void read_tools(exchange *x) {
     size_t count = json_count(optional(x, x->body, "tools", JSON_ARRAY));
     for (size_t i = 0; i < count && !x->fault.status; i++) {
         const json *function = required(x, enter_item(x, "tools", i), "function", JSON_OBJECT);
-        conversation_add_tool(&x->talk, required_text(x, function, "name"), json_string(json_get(function, "description"), NULL),
+        conversation_add_tool(&x->talk, required_text(x, function, "name"),
+                              json_string(json_get(function, "description"), NULL),
                               optional(x, function, "parameters", JSON_OBJECT));
     }
     enter_item(x, NULL, 0);
@@ -75,7 +77,9 @@ static bytes logprobs_from(exchange *x, size_t first) {
     return text;
 }
 
-static void begin(exchange *x) { openai_send_choice(x, CHUNK, "'delta':{'role':'assistant','content':''},'finish_reason':null"); }
+static void begin(exchange *x) {
+    openai_send_choice(x, CHUNK, "'delta':{'role':'assistant','content':''},'finish_reason':null");
+}
 
 static void keep_alive(exchange *x) { openai_send_choice(x, CHUNK, "'delta':{},'finish_reason':null"); }
 
@@ -90,9 +94,11 @@ static void add(exchange *x, const bytes *text) {
 static void add_call(exchange *x, size_t index, const char *id, const weft_tool_call *call) {
     json_separate(&x->calls);
     size_t start = x->calls.length;
-    json_printf(&x->calls, "{'id':%s,'type':'function','function':{'name':%s,'arguments':%s}}", id, call->name, call->arguments);
+    json_printf(&x->calls, "{'id':%s,'type':'function','function':{'name':%s,'arguments':%s}}", id, call->name,
+                call->arguments);
     if (!x->calls.failed)
-        openai_send_choice(x, CHUNK, "'delta':{'tool_calls':[{'index':%z,%r]},'finish_reason':null", index, x->calls.data + start + 1);
+        openai_send_choice(x, CHUNK, "'delta':{'tool_calls':[{'index':%z,%r]},'finish_reason':null", index,
+                           x->calls.data + start + 1);
 }
 
 static void end_choice(exchange *x) {
@@ -110,5 +116,14 @@ static void end_choice(exchange *x) {
 
 static void end(exchange *x) { openai_end(x, CHUNK, "chat.completion"); }
 
-const dialect chat_dialect = {"/v1/chat/completions", "chatcmpl-", "call_", read_request, begin, keep_alive,
-    .add = add, .add_call = add_call, .end_choice = end_choice, .end = end, .word_fault = openai_word_fault};
+const dialect chat_dialect = {"/v1/chat/completions",
+                              "chatcmpl-",
+                              "call_",
+                              read_request,
+                              begin,
+                              keep_alive,
+                              .add = add,
+                              .add_call = add_call,
+                              .end_choice = end_choice,
+                              .end = end,
+                              .word_fault = openai_word_fault};

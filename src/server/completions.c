@@ -52,7 +52,8 @@ static void read_request(exchange *x) {
     int32_t alternatives = read_whole(x, x->body, "logprobs", 0, WEFT_MAX_ALTERNATIVES, -1);
     x->options.logprobs = alternatives >= 0, x->options.alternatives = MAX(0, alternatives);
     if (read_flag(x, x->body, "echo", false)) refuse(x, "echo", "is not supported");
-    if (read_whole(x, x->body, "best_of", 1, INT32_MAX, 1) > (int32_t)x->n_repeats) refuse(x, "best_of", "is not supported");
+    if (read_whole(x, x->body, "best_of", 1, INT32_MAX, 1) > (int32_t)x->n_repeats)
+        refuse(x, "best_of", "is not supported");
 }
 
 static void write_alternatives(const exchange *x, bytes *out, const weft_logprob *entry) {
@@ -98,12 +99,20 @@ static void end_choice(exchange *x) {
     bytes logprobs = take_logprobs(x);
     openai_send_choice(x, OBJECT, "'text':'','logprobs':%r,'finish_reason':%s", logprobs.data, openai_finish_reason(x));
     json_separate(&x->items);
-    json_printf(&x->items, "{'index':%z,'text':%b,'logprobs':%r,'finish_reason':%s}", x->choice, &x->text, logprobs.data,
-                openai_finish_reason(x));
+    json_printf(&x->items, "{'index':%z,'text':%b,'logprobs':%r,'finish_reason':%s}", x->choice, &x->text,
+                logprobs.data, openai_finish_reason(x));
     bytes_free(&logprobs);
 }
 
 static void end(exchange *x) { openai_end(x, OBJECT, OBJECT); }
 
-const dialect completions_dialect = {"/v1/completions", "cmpl-", "", read_request, send_nothing, send_nothing,
-    .add = add, .end_choice = end_choice, .end = end, .word_fault = openai_word_fault};
+const dialect completions_dialect = {"/v1/completions",
+                                     "cmpl-",
+                                     "",
+                                     read_request,
+                                     send_nothing,
+                                     send_nothing,
+                                     .add = add,
+                                     .end_choice = end_choice,
+                                     .end = end,
+                                     .word_fault = openai_word_fault};

@@ -22,9 +22,9 @@ typedef struct {
 typedef struct {
     arena memory; /* the request's JSON lives here too */
     bytes turns;
-    bytes tools;            /* a JSON array as templates take it, or empty */
-    const json *variables;  /* more for the template; may be NULL */
-    const char *effort;     /* may be NULL */
+    bytes tools;           /* a JSON array as templates take it, or empty */
+    const json *variables; /* more for the template; may be NULL */
+    const char *effort;    /* may be NULL */
     thinking thinking;
     turn spare; /* written to once memory has run out */
     bool failed;

@@ -112,9 +112,10 @@ static void remember_reply(exchange *x) {
     bytes_append(&t->text, bytes_text(&x->text), x->text.length);
     bytes_append(&t->reasoning, bytes_text(&x->reasoning), x->reasoning.length);
     for (size_t i = 0; i < x->update.n_calls; i++) {
- const weft_tool_call *call = &x->update.calls[i];
+        const weft_tool_call *call = &x->update.calls[i];
         const char *name = arena_copy(&c->memory, call->name, strlen(call->name));
-        conversation_add_call(c, t, "", name ? name : "", json_parse(&c->memory, call->arguments, strlen(call->arguments), NULL));
+        conversation_add_call(c, t, "", name ? name : "",
+                              json_parse(&c->memory, call->arguments, strlen(call->arguments), NULL));
     }
     idle_expect(x->service, c);
 }
@@ -144,14 +145,16 @@ void exchange_advance(exchange *x) {
     weft_update *u = &x->update;
     if (x->service->stopping) fail(x, 503, "server_error", "the server is shutting down");
     else if (!weft_poll(x->request, u, &err)) fail_with(x, NULL, &err);
-    if (x->out.failed || x->items.failed || x->calls.failed || x->logprobs.failed) (void)FAIL_MEMORY(&err), fail_with(x, NULL, &err);
+    if (x->out.failed || x->items.failed || x->calls.failed || x->logprobs.failed)
+        (void)FAIL_MEMORY(&err), fail_with(x, NULL, &err);
     if (x->fault.status) {
         end_with_fault(x);
         return;
     }
     if (u->n_tokens && x->first_token_seconds == 0) x->first_token_seconds = clock_seconds() - x->arrived;
     if (u->n_tokens && x->options.logprobs)
-        bytes_append(&x->logprobs, u->logprobs, u->n_tokens * (size_t)(1 + x->options.alternatives) * sizeof *u->logprobs);
+        bytes_append(&x->logprobs, u->logprobs,
+                     u->n_tokens * (size_t)(1 + x->options.alternatives) * sizeof *u->logprobs);
     if (x->logprobs.failed) return;
     x->n_tokens += u->n_tokens;
     add_to_part(x, REASONING_PART, u->reasoning, u->reasoning_length);
@@ -210,7 +213,8 @@ void exchange_begin(exchange *x, const char *body, size_t length) {
     x->options.tools = x->talk.tools.data;
     if (!x->fault.status && !x->only_counts) {
         x->counted = true;
-        if (++x->service->n_requests > MAX_REQUESTS) fail(x, 429, "rate_limit_exceeded", "the queue is full; try again shortly");
+        if (++x->service->n_requests > MAX_REQUESTS)
+            fail(x, 429, "rate_limit_exceeded", "the queue is full; try again shortly");
         else if (submit(x)) idle_forget(x->service, &x->talk);
     }
     if (x->fault.status) end_with_fault(x);
@@ -223,7 +227,9 @@ exchange *exchange_new(service *s, const dialect *d) {
     const bool *think = s->options.think;
     *x = (exchange){.service = s,
                     .dialect = d,
-                    .talk.thinking = !think ? THINK_UNSAID : *think ? THINK_ON : THINK_OFF,
+                    .talk.thinking = !think   ? THINK_UNSAID
+                                     : *think ? THINK_ON
+                                              : THINK_OFF,
                     .n_repeats = 1,
                     .options = s->options.defaults,
                     .id = new_identifier(d->id_prefix),
@@ -252,10 +258,11 @@ static void write_figures(bytes *line, const exchange *x) {
     enum { SHOWN_TOKENS = 12, NOTABLE_MISS = 64 };
     const usage *u = &x->usage;
     size_t parted = x->update.prompt_shared;
-    bytes_printf(line, " | prompt %zu, %zu cached, %.0f tok/s | first token %.2f s | reply %zu, %.1f tok/s, %.2f tok/pass | %s",
-                 u->prompt, u->cached, rate(u->computed, u->prefill_seconds), x->first_token_seconds, u->output,
-                 rate(u->decoded, u->decode_seconds), rate(u->decoded, (double)u->passes),
-                 x->update.n_calls ? "tool call" : finishes[x->update.finish]);
+    bytes_printf(
+        line, " | prompt %zu, %zu cached, %.0f tok/s | first token %.2f s | reply %zu, %.1f tok/s, %.2f tok/pass | %s",
+        u->prompt, u->cached, rate(u->computed, u->prefill_seconds), x->first_token_seconds, u->output,
+        rate(u->decoded, u->decode_seconds), rate(u->decoded, (double)u->passes),
+        x->update.n_calls ? "tool call" : finishes[x->update.finish]);
     if (parted && u->computed >= NOTABLE_MISS) {
         bytes_printf(line, " | leaves an earlier prompt at token %zu", parted);
         if (x->service->options.log_prompts) write_tokens(line, x, "there", parted, parted + SHOWN_TOKENS);
@@ -269,7 +276,7 @@ static void log_exchange(const exchange *x, outcome o) {
     enum { CLIENT_LEFT = 499 };
     bytes line = {0};
     for (const char *at = x->route; *at; at++) bytes_append(&line, *at > ' ' && *at <= '~' ? at : "?", 1);
- bytes_printf(&line, " %d", x->fault.status ? x->fault.status : o == CANCELLED ? CLIENT_LEFT : 200);
+    bytes_printf(&line, " %d", x->fault.status ? x->fault.status : o == CANCELLED ? CLIENT_LEFT : 200);
     if (x->begun && x->counted) write_figures(&line, x);
     if (x->fault.prompt_tokens) bytes_printf(&line, " | prompt %zu", x->fault.prompt_tokens);
     if (x->fault.status) json_printf(&line, " | %s", x->fault.message);
@@ -287,7 +294,8 @@ void exchange_free(exchange *x) {
     x->service->n_requests -= x->counted;
     conversation_free(&x->talk);
     for (size_t i = 0; i < MAX_REPLIES; i++) token_list_free(&x->prompts[i]);
-    bytes *const owned[] = {&x->reply_start, &x->schema, &x->stops, &x->biases, &x->out, &x->items, &x->calls, &x->text, &x->reasoning, &x->logprobs};
+    bytes *const owned[] = {&x->reply_start, &x->schema, &x->stops, &x->biases,    &x->out,
+                            &x->items,       &x->calls,  &x->text,  &x->reasoning, &x->logprobs};
     for (size_t i = 0; i < COUNT_OF(owned); i++) bytes_free(owned[i]);
     free(x);
 }

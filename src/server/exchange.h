@@ -30,7 +30,7 @@ typedef struct {
 extern const dialect chat_dialect, completions_dialect, responses_dialect, messages_dialect, counting_dialect;
 
 typedef struct {
-    int status; /* 0 while all is well */
+    int status;       /* 0 while all is well */
     const char *code; /* OpenAI's, or NULL */
     char field[160];
     char message[1200];
@@ -44,8 +44,8 @@ typedef struct {
 struct exchange {
     service *service;
     const dialect *dialect;
- char route[64]; /* as the client wrote it */
- fault fault;
+    char route[64]; /* as the client wrote it */
+    fault fault;
 
     /* The request. */
     const json *body;

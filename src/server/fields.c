@@ -79,7 +79,8 @@ void read_part(exchange *x, turn *t, const json *part, const char *key) {
     if (json_equals(json_get(source, "type"), "text")) text = json_get(source, "data");
     if (json_is(part, JSON_STRING)) text = part;
     if (json_is(text, JSON_STRING)) turn_add_text(t, text->text, text->length);
-    else if (!*type || strstr(type, "text")) refuse(x, key, "each part must be an object with a type, and a text part needs its text");
+    else if (!*type || strstr(type, "text"))
+        refuse(x, key, "each part must be an object with a type, and a text part needs its text");
     else if (strstr(type, "image")) add_placeholder(t, "image");
     else if (strstr(type, "audio")) add_placeholder(t, "audio");
     else if (strstr(type, "file") || strstr(type, "document")) add_placeholder(t, "file");
@@ -88,7 +89,8 @@ void read_part(exchange *x, turn *t, const json *part, const char *key) {
 void read_content(exchange *x, turn *t, const json *object, const char *key) {
     const json *content = json_get(object, key);
     if (json_is(content, JSON_STRING)) read_part(x, t, content, key);
-    else if (json_present(content) && content->type != JSON_ARRAY) refuse(x, key, "must be a string or an array of parts");
+    else if (json_present(content) && content->type != JSON_ARRAY)
+        refuse(x, key, "must be a string or an array of parts");
     for (size_t i = 0; i < json_count(content); i++) read_part(x, t, json_at(content, i), key);
 }
 
@@ -163,7 +165,8 @@ void read_stops(exchange *x, const char *key) {
     size_t count = stops->type == JSON_ARRAY ? stops->length : 1, total = 0;
     for (size_t i = 0; i < count && !x->fault.status; i++) {
         const json *stop = stops->type == JSON_ARRAY ? json_at(stops, i) : stops;
-        if (stop->type != JSON_STRING || strlen(stop->text) != stop->length) refuse(x, key, "must be strings, with no NUL");
+        if (stop->type != JSON_STRING || strlen(stop->text) != stop->length)
+            refuse(x, key, "must be strings, with no NUL");
         else if ((total += stop->length) > MAX_STOP_BYTES) refuse(x, key, "exceeds %d KiB", MAX_STOP_BYTES >> 10);
         else bytes_append(&x->stops, &stop->text, sizeof stop->text);
     }
@@ -177,7 +180,8 @@ void read_effort(exchange *x, const json *object, const char *key) {
     static const struct {
         const char *name;
         int32_t budget;
-    } efforts[] = {{"none", 0}, {"minimal", 256}, {"low", 1024}, {"medium", 8192}, {"high", 0}, {"xhigh", 0}, {"max", 0}};
+    } efforts[] = {{"none", 0}, {"minimal", 256}, {"low", 1024}, {"medium", 8192},
+                   {"high", 0}, {"xhigh", 0},     {"max", 0}};
     const json *effort = optional(x, object, key, JSON_STRING);
     size_t i = 0;
     while (i < COUNT_OF(efforts) && !json_equals(effort, efforts[i].name)) i++;
@@ -215,5 +219,6 @@ void choose_tool(exchange *x, const char *mode, const char *name) {
     x->options.tool_name = name;
     if (name || !strcmp(mode, "required") || !strcmp(mode, "any")) x->options.tool_choice = WEFT_TOOLS_REQUIRED;
     else if (!strcmp(mode, "none")) x->options.tool_choice = WEFT_TOOLS_NONE;
-    else if (strcmp(mode, "auto") != 0) refuse(x, "tool_choice", "must be auto, none, required, or one tool by its name");
+    else if (strcmp(mode, "auto") != 0)
+        refuse(x, "tool_choice", "must be auto, none, required, or one tool by its name");
 }

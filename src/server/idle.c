@@ -11,7 +11,7 @@ static uint64_t identity(const conversation *c) {
     uint64_t hash = 0;
     for (size_t i = 0; i < MIN(2, conversation_length(c)) && turns_of(c)[i].role != ASSISTANT; i++)
         hash = mix64(hash) ^ hash_bytes(turns_of(c)[i].text.data, turns_of(c)[i].text.length);
-return hash | 1;
+    return hash | 1;
 }
 
 static void remove_expected(service *s, size_t index) {

@@ -49,7 +49,8 @@ static void read_tools(exchange *x) {
     for (size_t i = 0; i < count && !x->fault.status; i++) {
         const json *tool = enter_item(x, "tools", i), *schema = optional(x, tool, "input_schema", JSON_OBJECT);
         if (schema)
-            conversation_add_tool(&x->talk, required_text(x, tool, "name"), json_string(json_get(tool, "description"), NULL), schema);
+            conversation_add_tool(&x->talk, required_text(x, tool, "name"),
+                                  json_string(json_get(tool, "description"), NULL), schema);
     }
     enter_item(x, NULL, 0);
     const json *choice = optional(x, x->body, "tool_choice", JSON_OBJECT);
@@ -84,7 +85,8 @@ static void read_request(exchange *x) {
     x->talk.thinking = usual;
     read_thinking(x);
     take_reply_start(x);
-    const json *format = json_present(json_get(output, "format")) ? json_get(output, "format") : json_get(body, "output_format");
+    const json *format =
+        json_present(json_get(output, "format")) ? json_get(output, "format") : json_get(body, "output_format");
     read_format(x, "output_config.format", format, format);
 }
 
@@ -92,14 +94,18 @@ static void read_request(exchange *x) {
 
 static void write_usage(const exchange *x, bytes *out) {
     const usage *u = &x->usage;
-    json_printf(out, "'usage':{'input_tokens':%z,'cache_read_input_tokens':%z,'cache_creation_input_tokens':0,'output_tokens':%z}",
-                u->prompt - u->cached, u->cached, u->output);
+    json_printf(
+        out,
+        "'usage':{'input_tokens':%z,'cache_read_input_tokens':%z,'cache_creation_input_tokens':0,'output_tokens':%z}",
+        u->prompt - u->cached, u->cached, u->output);
 }
 
 static void write_stop(const exchange *x, bytes *out) {
-    static const char *const reasons[] = {NULL, "end_turn", "stop_sequence", "max_tokens", "model_context_window_exceeded", NULL};
+    static const char *const reasons[] = {
+        NULL, "end_turn", "stop_sequence", "max_tokens", "model_context_window_exceeded", NULL};
     const weft_update *u = &x->update;
-    json_printf(out, "'stop_reason':%s,'stop_sequence':%s", u->n_calls && u->finish == WEFT_FINISH_END ? "tool_use" : reasons[u->finish], u->stop);
+    json_printf(out, "'stop_reason':%s,'stop_sequence':%s",
+                u->n_calls && u->finish == WEFT_FINISH_END ? "tool_use" : reasons[u->finish], u->stop);
 }
 
 static void write_message(const exchange *x, bytes *out) {
@@ -122,12 +128,20 @@ static void begin(exchange *x) {
     send_built(x, "message_start", &members);
 }
 
-#define START_BLOCK(x, block, ...) send_event(x, "content_block_start", "{'type':'content_block_start','index':%z,'content_block':" block "}", (x)->n_parts, __VA_ARGS__)
-#define ADD_TO_BLOCK(x, delta, ...) send_event(x, "content_block_delta", "{'type':'content_block_delta','index':%z,'delta':" delta "}", (x)->n_parts, __VA_ARGS__)
+#define START_BLOCK(x, block, ...)                                                                                     \
+    send_event(x, "content_block_start", "{'type':'content_block_start','index':%z,'content_block':" block "}",        \
+               (x)->n_parts, __VA_ARGS__)
+#define ADD_TO_BLOCK(x, delta, ...)                                                                                    \
+    send_event(x, "content_block_delta", "{'type':'content_block_delta','index':%z,'delta':" delta "}", (x)->n_parts,  \
+               __VA_ARGS__)
 
-static void stop_block(exchange *x) { send_event(x, "content_block_stop", "{'type':'content_block_stop','index':%z}", x->n_parts); }
+static void stop_block(exchange *x) {
+    send_event(x, "content_block_stop", "{'type':'content_block_stop','index':%z}", x->n_parts);
+}
 
-static bool hides_thinking(const exchange *x) { return json_equals(json_get(json_get(x->body, "thinking"), "display"), "omitted"); }
+static bool hides_thinking(const exchange *x) {
+    return json_equals(json_get(json_get(x->body, "thinking"), "display"), "omitted");
+}
 
 static void open_part(exchange *x) {
     if (x->part == TEXT_PART) START_BLOCK(x, "{'type':%s,'text':''}", "text");
@@ -155,7 +169,8 @@ static void close_part(exchange *x) {
         if (hides_thinking(x)) write_sealed_reasoning(x, &signature);
         else json_printf(&signature, "'weft'");
         ADD_TO_BLOCK(x, "{'type':'signature_delta','signature':%r}", signature.data);
-        json_printf(&x->items, "{'type':'thinking','thinking':%b,'signature':%r}", hides_thinking(x) ? &(bytes){0} : &x->reasoning, signature.data);
+        json_printf(&x->items, "{'type':'thinking','thinking':%b,'signature':%r}",
+                    hides_thinking(x) ? &(bytes){0} : &x->reasoning, signature.data);
         bytes_free(&signature);
     }
     stop_block(x);
@@ -194,13 +209,16 @@ static const char *error_type(int status) {
 static void word_fault(exchange *x) {
     fault *f = &x->fault;
     if (f->prompt_tokens)
-        snprintf(f->message, sizeof f->message, "prompt is too long: %zu tokens > %d maximum", f->prompt_tokens, x->service->info.context - 1);
+        snprintf(f->message, sizeof f->message, "prompt is too long: %zu tokens > %d maximum", f->prompt_tokens,
+                 x->service->info.context - 1);
     x->stream &= x->begun;
-    json_printf(&x->out, "%r{'type':'error','error':{'type':%s,'message':%s}}%r", x->stream ? "event: error\ndata: " : "",
-                error_type(f->status), f->message, x->stream ? "\n\n" : "");
+    json_printf(&x->out, "%r{'type':'error','error':{'type':%s,'message':%s}}%r",
+                x->stream ? "event: error\ndata: " : "", error_type(f->status), f->message, x->stream ? "\n\n" : "");
 }
 
-const dialect messages_dialect = {"/v1/messages", "msg_", "toolu_", read_request, begin, keep_alive, open_part, add, close_part, add_call, NULL, end, word_fault};
+const dialect messages_dialect = {"/v1/messages", "msg_",    "toolu_",  read_request, begin,
+                                  keep_alive,     open_part, add,       close_part,   add_call,
+                                  NULL,           end,       word_fault};
 
 static void read_for_counting(exchange *x) {
     read_request(x);
@@ -212,4 +230,5 @@ static void write_count(exchange *x) {
     x->done = true;
 }
 
-const dialect counting_dialect = {"/v1/messages/count_tokens", "", "", read_for_counting, write_count, .word_fault = word_fault};
+const dialect counting_dialect = {"/v1/messages/count_tokens", "",          "",
+                                  read_for_counting,           write_count, .word_fault = word_fault};

@@ -45,7 +45,8 @@ void metrics_write(service *s, bytes *out) {
     for (int i = 0; i < N_WAIT_BUCKETS; i++)
         bytes_printf(out, "weft_first_token_seconds_bucket{le=\"%g\"} %zu\n", wait_limits[i], count += s->waits[i]);
     count += s->waits[N_WAIT_BUCKETS];
-    bytes_printf(out, "weft_first_token_seconds_bucket{le=\"+Inf\"} %zu\nweft_first_token_seconds_count %zu\n", count, count);
+    bytes_printf(out, "weft_first_token_seconds_bucket{le=\"+Inf\"} %zu\nweft_first_token_seconds_count %zu\n", count,
+                 count);
     bytes_printf(out, "weft_first_token_seconds_sum %.15g\n", s->waited_seconds);
     pthread_mutex_unlock(&s->lock);
 }

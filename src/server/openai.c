@@ -13,7 +13,9 @@ void openai_word_fault(exchange *x) {
                  "Please reduce the length of the messages.",
                  x->service->info.context, f->prompt_tokens);
     }
-    const char *type = f->status >= 500 ? "server_error" : f->status == 429 ? "rate_limit_error" : "invalid_request_error";
+    const char *type = f->status >= 500   ? "server_error"
+                       : f->status == 429 ? "rate_limit_error"
+                                          : "invalid_request_error";
     x->stream &= x->begun;
     json_printf(&x->out, "%r{'error':{'message':%s,'type':%s,'param':%s,'code':%s}}%r", x->stream ? "data: " : "",
                 f->message, type, *f->field ? f->field : NULL, f->code, x->stream ? "\n\n" : "");
@@ -33,7 +35,8 @@ void openai_read_choices(exchange *x) {
 }
 
 static void write_head(const exchange *x, bytes *out, const char *object) {
-    json_printf(out, "'id':%s,'object':%s,'created':%z,'model':%s", x->id.text, object, x->created, x->service->options.name);
+    json_printf(out, "'id':%s,'object':%s,'created':%z,'model':%s", x->id.text, object, x->created,
+                x->service->options.name);
 }
 
 /* `weft` tells the chat page which pass gave the text. */
@@ -41,7 +44,8 @@ void openai_send_choice(exchange *x, const char *object, const char *pattern, ..
     if (!x->stream) return;
     bytes chunk = {0};
     write_head(x, &chunk, object);
-    json_printf(&chunk, ",'weft':{'tokens':%z,'passes':%z},'choices':[{'index':%z,", x->n_tokens, x->update.decode_passes, x->choice);
+    json_printf(&chunk, ",'weft':{'tokens':%z,'passes':%z},'choices':[{'index':%z,", x->n_tokens,
+                x->update.decode_passes, x->choice);
     va_list arguments;
     va_start(arguments, pattern);
     json_vprintf(&chunk, pattern, arguments);
@@ -58,7 +62,8 @@ void openai_end(exchange *x, const char *chunk_object, const char *whole_object)
     json_printf(&reply,
                 ",'choices':[%r],'usage':{'prompt_tokens':%z,'completion_tokens':%z,'total_tokens':%z,"
                 "'prompt_tokens_details':{'cached_tokens':%z},'completion_tokens_details':{'reasoning_tokens':%z}}",
-                x->stream ? "" : bytes_text(&x->items), u->prompt, u->output, u->prompt + u->output, u->cached, u->reasoning);
+                x->stream ? "" : bytes_text(&x->items), u->prompt, u->output, u->prompt + u->output, u->cached,
+                u->reasoning);
     if (!x->stream) json_printf(&x->out, "{%r}", bytes_text(&reply));
     if (json_is(json_get(json_get(x->body, "stream_options"), "include_usage"), JSON_TRUE))
         send_event(x, NULL, "{%r}", bytes_text(&reply));
@@ -79,7 +84,7 @@ bytes piece_of(const exchange *x, const weft_logprob *entry) {
 
 static void write_logprob(const exchange *x, bytes *out, const weft_logprob *entry) {
     bytes piece = piece_of(x, entry);
- json_separate(out);
+    json_separate(out);
     json_printf(out, "{'token':%b,'logprob':%f,'bytes':[", &piece, fmax(entry->logprob, -9999));
     for (size_t i = 0; i < piece.length; i++) bytes_printf(out, i ? ",%d" : "%d", (uint8_t)piece.data[i]);
     json_printf(out, "]");
@@ -90,7 +95,8 @@ void openai_write_logprobs(const exchange *x, bytes *out, size_t first) {
     for (size_t token = first; x->options.logprobs && token < x->n_tokens; token++) {
         write_logprob(x, out, logprobs_at(x, token));
         json_printf(out, ",'top_logprobs':[");
-        for (int i = 1; i <= x->options.alternatives; i++) write_logprob(x, out, logprobs_at(x, token) + i), json_printf(out, "}");
+        for (int i = 1; i <= x->options.alternatives; i++)
+            write_logprob(x, out, logprobs_at(x, token) + i), json_printf(out, "}");
         json_printf(out, "]}");
     }
     json_printf(out, "]");

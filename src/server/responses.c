@@ -21,12 +21,14 @@ static const char *flat_name(exchange *x, const char *space, const char *name) {
 
 /* A custom tool takes raw text, which the model passes as one string. Hosted kinds are left out. */
 static void read_tool(exchange *x, const json *tool, const char *space) {
-    static const char one_string[] = "{\"type\":\"object\",\"properties\":{\"input\":{\"type\":\"string\"}},\"required\":[\"input\"]}";
+    static const char one_string[] =
+        "{\"type\":\"object\",\"properties\":{\"input\":{\"type\":\"string\"}},\"required\":[\"input\"]}";
     bool custom = is_a(tool, "custom");
     if (!custom && !is_a(tool, "function")) return;
     const char *grammar = text_of(json_get(tool, "format"), "definition");
     bytes description = {0};
-    bytes_printf(&description, "%s%s%s", text_of(tool, "description"), *grammar ? "\n\nThe grammar of the input:\n" : "", grammar);
+    bytes_printf(&description, "%s%s%s", text_of(tool, "description"),
+                 *grammar ? "\n\nThe grammar of the input:\n" : "", grammar);
     conversation_add_tool(&x->talk, flat_name(x, space, required_text(x, tool, "name")),
                           description.length ? description.data : NULL,
                           custom ? json_parse(&x->talk.memory, one_string, strlen(one_string), NULL)
@@ -73,7 +75,8 @@ static void read_item(exchange *x, const json *item) {
     } else if (is_a(item, "reasoning")) {
         read_reasoning_item(assistant_turn(c), item);
     } else if (is_a(item, "function_call") || is_a(item, "custom_tool_call")) {
-        conversation_add_call(c, assistant_turn(c), text_of(item, "call_id"), flat_name(x, text_of(item, "namespace"), text_of(item, "name")),
+        conversation_add_call(c, assistant_turn(c), text_of(item, "call_id"),
+                              flat_name(x, text_of(item, "namespace"), text_of(item, "name")),
                               input ? json_wrap(&c->memory, "input", input) : json_get(item, "arguments"));
     } else if (is_a(item, "function_call_output") || is_a(item, "custom_tool_call_output")) {
         turn *t = conversation_open(c, TOOL);
@@ -95,9 +98,11 @@ static void read_request(exchange *x) {
     static const char *const stored[] = {"previous_response_id", "conversation", "prompt"};
     const json *body = x->body, *input = json_get(body, "input");
     for (size_t i = 0; i < COUNT_OF(stored); i++)
-        if (json_present(json_get(body, stored[i]))) refuse(x, stored[i], "nothing is stored here; send the whole history as input");
+        if (json_present(json_get(body, stored[i])))
+            refuse(x, stored[i], "nothing is stored here; send the whole history as input");
     if (read_flag(x, body, "background", false)) refuse(x, "background", "is not supported");
-    if (optional(x, body, "instructions", JSON_STRING)) read_content(x, conversation_open(&x->talk, SYSTEM), body, "instructions");
+    if (optional(x, body, "instructions", JSON_STRING))
+        read_content(x, conversation_open(&x->talk, SYSTEM), body, "instructions");
     if (json_is(input, JSON_STRING)) read_content(x, conversation_open(&x->talk, USER), body, "input");
     else required(x, body, "input", JSON_ARRAY);
     for (size_t i = 0; i < json_count(input) && !x->fault.status; i++) read_item(x, enter_item(x, "input", i));
@@ -132,16 +137,21 @@ static void write_response(const exchange *x, bytes *out, const char *status) {
     const usage *u = &x->usage;
     const json *choice = json_get(x->body, "tool_choice"), *tools = json_get(x->body, "tools");
     bool running = !strcmp(status, "in_progress");
-    json_printf(out, "{'id':%s,'object':'response','created_at':%z,'status':%s,'model':%s,'output':[%r],'store':false,"
-                "'parallel_tool_calls':%r,'tool_choice':%j", x->id.text, x->created, status, x->service->options.name,
-                running ? "" : bytes_text(&x->items), x->options.single_call ? "false" : "true", json_present(choice) ? choice : &JSON_TEXT("auto"));
+    json_printf(out,
+                "{'id':%s,'object':'response','created_at':%z,'status':%s,'model':%s,'output':[%r],'store':false,"
+                "'parallel_tool_calls':%r,'tool_choice':%j",
+                x->id.text, x->created, status, x->service->options.name, running ? "" : bytes_text(&x->items),
+                x->options.single_call ? "false" : "true", json_present(choice) ? choice : &JSON_TEXT("auto"));
     json_printf(out, json_present(tools) && !running ? ",'tools':%j" : ",'tools':[]", tools);
     json_printf(out, !strcmp(status, "failed") ? ",'error':{'code':%s,'message':%s}" : ",'error':null",
                 x->fault.code ? x->fault.code : "invalid_prompt", x->fault.message);
-    json_printf(out, strcmp(status, "incomplete") ? ",'incomplete_details':null" : ",'incomplete_details':{'reason':'max_output_tokens'}");
-    json_printf(out, running ? ",'usage':null}"
-                        : ",'usage':{'input_tokens':%z,'input_tokens_details':{'cached_tokens':%z,'cache_write_tokens':0},"
-                          "'output_tokens':%z,'output_tokens_details':{'reasoning_tokens':%z},'total_tokens':%z}}",
+    json_printf(out, strcmp(status, "incomplete") ? ",'incomplete_details':null"
+                                                  : ",'incomplete_details':{'reason':'max_output_tokens'}");
+    json_printf(out,
+                running
+                    ? ",'usage':null}"
+                    : ",'usage':{'input_tokens':%z,'input_tokens_details':{'cached_tokens':%z,'cache_write_tokens':0},"
+                      "'output_tokens':%z,'output_tokens_details':{'reasoning_tokens':%z},'total_tokens':%z}}",
                 u->prompt, u->cached, u->output, u->reasoning, u->prompt + u->output);
     out->failed |= x->items.failed;
 }
@@ -172,9 +182,12 @@ static bool is_summary(const exchange *x) {
 static item current_item(const exchange *x) {
     static const char *const prefixes[] = {"fc", "rs", "msg"};
     item it;
-    snprintf(it.id, sizeof it.id, "%s_%s_%zu", prefixes[x->part], x->id.text + strlen(x->dialect->id_prefix), x->n_parts);
+    snprintf(it.id, sizeof it.id, "%s_%s_%zu", prefixes[x->part], x->id.text + strlen(x->dialect->id_prefix),
+             x->n_parts);
     snprintf(it.place, sizeof it.place, "\"item_id\":\"%s\",\"output_index\":%zu%s", it.id, x->n_parts,
-             !x->part ? "" : is_summary(x) ? ",\"summary_index\":0" : ",\"content_index\":0");
+             !x->part        ? ""
+             : is_summary(x) ? ",\"summary_index\":0"
+                             : ",\"content_index\":0");
     return it;
 }
 
@@ -182,15 +195,22 @@ static void open_part(exchange *x) {
     item it = current_item(x);
     bool text = x->part == TEXT_PART;
     tell(x, "output_item.added",
-         text ? "'output_index':%z,'item':{'id':%s,'type':'message','role':'assistant','status':'in_progress','content':[]}"
-              : "'output_index':%z,'item':{'id':%s,'type':'reasoning','summary':[],'content':[]}", x->n_parts, it.id);
+         text ? "'output_index':%z,'item':{'id':%s,'type':'message','role':'assistant','status':'in_progress','content'"
+                ":[]}"
+              : "'output_index':%z,'item':{'id':%s,'type':'reasoning','summary':[],'content':[]}",
+         x->n_parts, it.id);
     if (is_summary(x)) tell(x, "reasoning_summary_part.added", "%r,'part':{'type':'summary_text','text':''}", it.place);
-    else tell(x, "content_part.added", text ? "%r,'part':{'type':'output_text','text':'','annotations':[]}" : "%r,'part':{'type':'reasoning_text','text':''}", it.place);
+    else
+        tell(x, "content_part.added",
+             text ? "%r,'part':{'type':'output_text','text':'','annotations':[]}"
+                  : "%r,'part':{'type':'reasoning_text','text':''}",
+             it.place);
 }
 
 static void add(exchange *x, const bytes *text) {
     if (x->part == REASONING_PART) {
-        tell(x, is_summary(x) ? "reasoning_summary_text.delta" : "reasoning_text.delta", "%r,'delta':%b", current_item(x).place, text);
+        tell(x, is_summary(x) ? "reasoning_summary_text.delta" : "reasoning_text.delta", "%r,'delta':%b",
+             current_item(x).place, text);
         return;
     }
     bytes logprobs = {0};
@@ -225,8 +245,12 @@ static void close_reasoning(exchange *x, const item *it, bytes *part, bytes *who
     bool summary = is_summary(x);
     json_printf(part, "{'type':%s,'text':%b}", summary ? "summary_text" : "reasoning_text", &x->reasoning);
     tell(x, summary ? "reasoning_summary_text.done" : "reasoning_text.done", "%r,'text':%b", it->place, &x->reasoning);
-    json_printf(whole, summary ? "{'id':%s,'type':'reasoning','summary':[%r]" : "{'id':%s,'type':'reasoning','summary':[],'content':[%r]", it->id, part->data);
-    if (includes(x, "reasoning.encrypted_content")) json_printf(whole, ",'encrypted_content':"), write_sealed_reasoning(x, whole);
+    json_printf(whole,
+                summary ? "{'id':%s,'type':'reasoning','summary':[%r]"
+                        : "{'id':%s,'type':'reasoning','summary':[],'content':[%r]",
+                it->id, part->data);
+    if (includes(x, "reasoning.encrypted_content"))
+        json_printf(whole, ",'encrypted_content':"), write_sealed_reasoning(x, whole);
     json_printf(whole, "}");
 }
 
@@ -263,11 +287,15 @@ static void add_call(exchange *x, size_t index, const char *id, const weft_tool_
     const char *key = custom ? "input" : "arguments";
     item it = current_item(x);
     bytes whole = {0};
-    json_printf(&whole, "{'id':%s,'type':%s,'call_id':%s,'name':%s", it.id, custom ? "custom_tool_call" : "function_call", id, name);
+    json_printf(&whole, "{'id':%s,'type':%s,'call_id':%s,'name':%s", it.id,
+                custom ? "custom_tool_call" : "function_call", id, name);
     if (*space) json_printf(&whole, ",'namespace':%s", space);
-    tell(x, "output_item.added", "'output_index':%z,'item':%r,'status':'in_progress',%s:''}", x->n_parts, whole.data, key);
-    tell(x, custom ? "custom_tool_call_input.delta" : "function_call_arguments.delta", "%r,'delta':%s", it.place, value);
-    tell(x, custom ? "custom_tool_call_input.done" : "function_call_arguments.done", "%r,'name':%s,%s:%s", it.place, name, key, value);
+    tell(x, "output_item.added", "'output_index':%z,'item':%r,'status':'in_progress',%s:''}", x->n_parts, whole.data,
+         key);
+    tell(x, custom ? "custom_tool_call_input.delta" : "function_call_arguments.delta", "%r,'delta':%s", it.place,
+         value);
+    tell(x, custom ? "custom_tool_call_input.done" : "function_call_arguments.done", "%r,'name':%s,%s:%s", it.place,
+         name, key, value);
     json_printf(&whole, ",'status':'completed',%s:%s}", key, value);
     finish_item(x, &whole);
 }
@@ -291,4 +319,6 @@ static void word_fault(exchange *x) {
     else openai_word_fault(x);
 }
 
-const dialect responses_dialect = {"/v1/responses", "resp_", "call_", read_request, begin, keep_alive, open_part, add, close_part, add_call, NULL, end, word_fault};
+const dialect responses_dialect = {"/v1/responses", "resp_", "call_",    read_request, begin, keep_alive,
+                                   open_part,       add,     close_part, add_call,     NULL,  end,
+                                   word_fault};

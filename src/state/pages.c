@@ -35,9 +35,9 @@ void page_release(page_pool *pool, int32_t page) {
 int32_t page_make_private(page_pool *pool, int32_t page) {
     if (!page_is_shared(pool, page)) return page;
     int32_t copy = page_take(pool);
-    pool->backend->copy(pool->backend, &(op_copy){.to = page_memory(pool, copy),
-                                                  .from = page_memory(pool, page),
-                                                  .size = pool->page_bytes});
+    pool->backend->copy(
+        pool->backend,
+        &(op_copy){.to = page_memory(pool, copy), .from = page_memory(pool, page), .size = pool->page_bytes});
     page_release(pool, page);
     return copy;
 }

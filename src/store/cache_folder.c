@@ -194,8 +194,9 @@ static record_key add_checkpoint(record_key key, const checkpoint *files, bool *
     bytes_free(&config);
     for (size_t i = 0; i < files->n_files; i++)
         key = derive(key, (int64_t[]){(int64_t)files->files[i].size, files->files[i].modified}, 2 * sizeof(int64_t));
-    for (size_t i = 0; i < files->n_tensors; i++) key = derive(key, files->tensors[i].data, MIN(files->tensors[i].size, SAMPLE_BYTES));
-return key;
+    for (size_t i = 0; i < files->n_tensors; i++)
+        key = derive(key, files->tensors[i].data, MIN(files->tensors[i].size, SAMPLE_BYTES));
+    return key;
 }
 
 static record_key add_layout(record_key key, const model *m) {

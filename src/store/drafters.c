@@ -82,7 +82,8 @@ static bool open_named(opened_model *o, const char *draft, convert_options how, 
 static bool open_context(opened_model *o, int context, weft_error *err) {
     const drafter *d = o->guesses.drafter;
     model *models[] = {o->model, d ? d->model : NULL, d ? d->adapter : NULL};
-    return model_open_context(models, 1 + !!models[1] + !!models[2], &(model_options){.context = context, .spare_bytes = o->spare_bytes}, err);
+    return model_open_context(models, 1 + !!models[1] + !!models[2],
+                              &(model_options){.context = context, .spare_bytes = o->spare_bytes}, err);
 }
 
 static bool open_drafter(opened_model *o, const char *draft, const convert_options *how, int context, weft_error *err) {

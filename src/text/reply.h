@@ -16,8 +16,8 @@ typedef struct {
     size_t reasoning_tokens;
     text_stream streams[N_REPLY_PARTS];
     call_reader answer;
-    bytes doubtful;            /* the reasoning from a tool call's opener on: the model may have forgotten to close it */
-    bytes piece;               /* working memory */
+    bytes doubtful; /* the reasoning from a tool call's opener on: the model may have forgotten to close it */
+    bytes piece;    /* working memory */
     bytes text[N_REPLY_PARTS]; /* ready to show; the caller empties them and checks `failed` */
 } reply_reader;
 

@@ -82,7 +82,7 @@ static void mask(constraint *self, uint64_t *allowed) {
 static size_t forced_opener(const reply_rule *r, char *out, size_t capacity) {
     size_t length = 0, n_running = 0;
     for (size_t i = 0; i < r->n_openers; i++) {
- const bytes *opener = &r->openers[i];
+        const bytes *opener = &r->openers[i];
         if (!opener->length) continue;
         size_t most = MIN(n_running ? length : capacity, opener->length - r->spelled);
         if (!n_running++) memcpy(out, opener->data + r->spelled, most);

@@ -8,8 +8,8 @@
 typedef struct {
     const json *tools;
     call_list calls;
-    bytes held;     /* white space, which a call may swallow, and then what may be a call */
-    size_t tried;   /* bytes of it, when it was last parsed */
+    bytes held;   /* white space, which a call may swallow, and then what may be a call */
+    size_t tried; /* bytes of it, when it was last parsed */
     bool has_text, after_call;
 } call_reader;
 

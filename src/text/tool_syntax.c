@@ -66,7 +66,9 @@ static bool close_wrapper(const parser *p) {
     return p->dsml ? take_dsml_wrapper(p->c, "</") : take(p->c, "</tool_call>");
 }
 
-static bool close_call(const parser *p) { return p->dsml ? take_dsml(p->c, "</", "invoke>") : take(p->c, "</function>"); }
+static bool close_call(const parser *p) {
+    return p->dsml ? take_dsml(p->c, "</", "invoke>") : take(p->c, "</function>");
+}
 
 static bool close_parameter(const parser *p) {
     return p->dsml ? take_dsml(p->c, "</", "parameter>") : take(p->c, "</parameter>");

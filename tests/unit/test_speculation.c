@@ -55,10 +55,14 @@ static weft_finish count_to_stop(constraint *self, int32_t token) {
 }
 
 static bool allow_all(constraint *self, int32_t token) { return (void)self, (void)token, true; }
-static int force_nothing(constraint *self, int32_t *tokens, int most) { return (void)self, (void)tokens, (void)most, 0; }
+static int force_nothing(constraint *self, int32_t *tokens, int most) {
+    return (void)self, (void)tokens, (void)most, 0;
+}
 
 static request make_request(uint64_t seed, size_t count, int max_tokens, float temperature) {
-    request q = {.rule = {count_to_stop, allow_all, NULL, force_nothing}, .count = count, .options = {{seed, temperature}, max_tokens}};
+    request q = {.rule = {count_to_stop, allow_all, NULL, force_nothing},
+                 .count = count,
+                 .options = {{seed, temperature}, max_tokens}};
     for (size_t i = 0; i < count; i++) q.prompt[i] = below(&seed, 12);
     return q;
 }
