@@ -97,8 +97,10 @@ foreach(name ${card_tests})
   set_tests_properties(cuda_${name} PROPERTIES SKIP_RETURN_CODE 77 LABELS cuda)
 endforeach()
 
-add_executable(check_kernels tests/check_kernels.c)
-target_link_libraries(check_kernels weft_core)
+if(WEFT_TESTS OR WEFT_CORE_ONLY)
+  add_executable(check_kernels tests/check_kernels.c)
+  target_link_libraries(check_kernels weft_core)
+endif()
 
 sources_in(upper_sources text store api)
 sources_in(cli_sources cli)

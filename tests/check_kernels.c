@@ -144,14 +144,19 @@ static bool product_agrees(weight_type type, int cols, bool extreme) {
     activations in = {TOKENS, cols, (buffer *)x, (buffer *)rounded};
     for (int t = 0; t < TOKENS; t++) round_token(&fast, &in, t, x + t * cols, NULL);
     panel_sums *theirs = (panel_sums *)expected, *ours = (panel_sums *)got, some[TOKENS];
-    panel_product(&plain, theirs, &m, 0, &in, 0, TOKENS);
-    panel_product(&fast, ours, &m, 0, &in, 0, TOKENS);
+    cpu twin = {.base.tuning = default_tuning, .k = plain}, tested = {.base.tuning = default_tuning, .k = fast};
+    panel_product(&twin, theirs, &m, 0, &in, 0, TOKENS);
+    panel_product(&tested, ours, &m, 0, &in, 0, TOKENS);
     bool ok = true;
     for (int t = 0; t < TOKENS; t++) {
+        if (t % 2)
+            tested.base.tuning =
+                (tuning){.tile_tokens = t / 2 % TILE_TOKENS + 1, .tile_cols = 20 * t, .prefetch_kib = t};
+        else tested.base.tuning = default_tuning;
         ok &= near(ours[t], theirs[t], m.rows, 2e-5f);
-        panel_product(&fast, some, &m, 0, &in, t, 1);
+        panel_product(&tested, some, &m, 0, &in, t, 1);
         ok &= same_bits(some, ours[t], sizeof(float) * (size_t)m.rows);
-        panel_product(&fast, some, &m, 0, &in, 0, t + 1);
+        panel_product(&tested, some, &m, 0, &in, 0, t + 1);
         for (int u = 0; u <= t; u++) ok &= same_bits(some[u], ours[u], sizeof(float) * (size_t)m.rows);
     }
     return ok;
@@ -194,9 +199,10 @@ static void check_product(weight_type type) {
     matrix m = {.type = type, .rows = PANEL_ROWS, .cols = MAX_COLS, .data = (buffer *)weights};
     if (type == WEIGHT_F8) m.block_scales = (buffer *)y;
     activations in = {TOKENS, MAX_COLS, (buffer *)x, (buffer *)rounded};
+    cpu tested = {.base.tuning = default_tuning, .k = fast};
     for (int tokens = 1; tokens <= 16; tokens *= 2) {
         TIME(path_format("%s, %d tokens", format->name, tokens).text, PANEL_ROWS * MAX_COLS * tokens, "MAC",
-             panel_product(&fast, (panel_sums *)got, &m, 0, &in, 0, tokens))
+             panel_product(&tested, (panel_sums *)got, &m, 0, &in, 0, tokens))
     }
 }
 

@@ -131,7 +131,8 @@ def test_tuning_is_kept_and_changes_no_bit(weft, tiny, logits_of):
     model, ids, file = tiny("llama"), list(range(200)), weft.home / "tuning.json"
     untuned, printed = logits_of(model, ids), weft("tune", model)
     found = json.loads(file.read_text())
-    assert printed.stdout == "threads {threads}, prefill rows {prefill_rows}\n".format_map(found)
+    assert printed.stdout.splitlines() == [f"{key} {value}" for key, value in found.items()][2:]
+    assert all(f"\n{key} " in printed.stderr for key in list(found)[3:])  # each had its trials
     assert ("threads" in "".join(line for line in printed.stderr.splitlines() if line.endswith(", kept"))) == (
         found["threads"] != found["cores"]
     )
@@ -143,10 +144,11 @@ def test_tuning_is_kept_and_changes_no_bit(weft, tiny, logits_of):
         ).stderr
         return int(re.search(r"(\d+) threads?", stderr)[1]), int(re.search(r"^embed +(\d+)", stderr, re.M)[1])
 
-    tiny_models.write_json(file, found | {"threads": 7, "prefill_rows": 3})
+    odd = json.loads((Path(__file__).parent / "fixtures" / "tuning-1.json").read_text()) | {"cores": found["cores"]}
+    tiny_models.write_json(file, odd)
     assert (logits_of(model, ids) == untuned).all()
     assert run()[0] == 7 and run()[1] > 10 and run("--threads", 1)[0] == 1
-    for text in ("{", json.dumps({"cores": found["cores"] + 1, "threads": 7, "prefill_rows": 3})):
+    for text in ("{", json.dumps(odd | {"cores": found["cores"] + 1}), json.dumps(odd | {"version": 2})):
         file.write_text(text)
         assert run()[0] == found["cores"] and run()[1] < 10
 

@@ -33,11 +33,18 @@ typedef struct {
     double read_seconds; /* while any read was under way */
 } expert_totals;
 
+/* How the work is cut up. No value changes a bit of any result. All but the first are the CPU's alone. */
+typedef struct {
+    int prefill_rows;           /* enough to hide reading the weights, few enough to keep others' replies flowing */
+    int tile_tokens, tile_cols; /* the most that one call of an integer product takes; tile_cols is for q4 */
+    int prefetch_kib;           /* how far ahead of a single sweep its weights are fetched */
+} tuning;
+
 struct backend {
     char name[64];
     int threads;
+    tuning tuning;
     float free_rows;   /* roughly, the rows that it can multiply in the time of reading the weights */
-    int prefill_rows;  /* enough to hide reading the weights, few enough to keep others' replies flowing */
     bool lazy_memory;  /* a buffer costs nothing until it is used */
     uint64_t lacks;    /* a bit for each feature */
     backend *untraced; /* the table as it was, if backend_traced has wrapped it */

@@ -8,12 +8,24 @@
 
 #include <stdio.h>
 
-enum { PAIRS = 6, SECONDS = 50, GUESSES = 7 };
+enum { PAIRS = 6, SECONDS = 50, GUESSES = 7, TILE_ROWS = 32 };
 static const double least_gain = 1.02, least_seconds = 0.05;
+
+typedef enum { DECODING, TILES, PREFILL } workload;
+
+/* The cheapest trials come first, for a model on which the time runs out. */
+static const struct {
+    tuned setting;
+    workload work;
+    int values[3];
+} trials[] = {{TUNED_PREFETCH_KIB, DECODING, {24, 48, 96}},
+              {TUNED_TILE_TOKENS, TILES, {4}},
+              {TUNED_TILE_COLS, TILES, {2048, 1024, 512}},
+              {TUNED_PREFILL_ROWS, PREFILL, {64, 32, 256}}};
 
 typedef struct {
     opened_model opened;
-    int prefill_rows;
+    tuning tuning;
 } contender;
 
 typedef struct {
@@ -27,7 +39,7 @@ static bool open_contender(const search *s, int threads, contender *out) {
     weft_load_options options = load_options(s->arguments);
     options.device = "cpu", options.draft = "none", options.threads = threads, options.context = MAX_PASS_ROWS;
     if (!store_open(&out->opened, s->arguments->operands[0], &options, true, s->err)) return false;
-    out->prefill_rows = out->opened.backend->prefill_rows;
+    out->tuning = out->opened.backend->tuning;
     return true;
 }
 
@@ -46,27 +58,29 @@ static bool run_chain(const search *s, model *m, int n_rows, int n_outputs) {
     return ok;
 }
 
-/* Tokens a second, in chunks of a prompt, or else in a plain pass and a speculative one. 0 on failure. */
-static double speed_of(const search *s, const contender *c, bool prefill) {
+/* Tokens a second, or 0 on failure. Decoding is a plain pass and a speculative one. */
+static double speed_of(const search *s, const contender *c, workload work) {
     model *m = c->opened.model;
+    m->backend->tuning = c->tuning;
+    int rows = MIN(work == PREFILL ? c->tuning.prefill_rows : TILE_ROWS, m->context);
     double start = clock_seconds(), tokens = 0;
     do {
-        if (prefill ? !run_chain(s, m, c->prefill_rows, 0)
-                    : !run_chain(s, m, 1, 1) || !run_chain(s, m, 1 + GUESSES, 1 + GUESSES))
+        if (work != DECODING ? !run_chain(s, m, rows, 0)
+                             : !run_chain(s, m, 1, 1) || !run_chain(s, m, 1 + GUESSES, 1 + GUESSES))
             return 0;
-        tokens += prefill ? c->prefill_rows : 2 + GUESSES;
+        tokens += work != DECODING ? rows : 2 + GUESSES;
     } while (clock_seconds() - start < least_seconds);
     return tokens / (clock_seconds() - start);
 }
 
 /* A winner is ahead in every pair, which one of equal speed is less than once in 64 times. */
-static bool duel(const search *s, const contender *rival, bool prefill, const char *label, bool *won) {
+static bool duel(const search *s, const contender *rival, workload work, const char *label, bool *won) {
     double gain = 0;
     int pairs = 0;
     for (*won = true; *won && pairs < PAIRS && clock_seconds() < s->deadline; pairs++) {
         double speeds[2];
         for (int turn = 0, side = pairs % 2; turn < 2; turn++, side = !side)
-            if ((speeds[side] = speed_of(s, side ? rival : &s->best, prefill)) == 0) return false;
+            if ((speeds[side] = speed_of(s, side ? rival : &s->best, work)) == 0) return false;
         gain += speeds[1] / speeds[0];
         *won = speeds[1] > least_gain * speeds[0];
     }
@@ -78,19 +92,20 @@ static bool duel(const search *s, const contender *rival, bool prefill, const ch
 static bool try_threads(search *s, int threads) {
     contender rival = {0};
     bool won = false;
-    bool ok = open_contender(s, threads, &rival) && speed_of(s, &rival, false) > 0 &&
-              duel(s, &rival, false, path_format("threads %d", threads).text, &won);
+    bool ok = open_contender(s, threads, &rival) && speed_of(s, &rival, DECODING) > 0 &&
+              duel(s, &rival, DECODING, path_format("threads %d", threads).text, &won);
     store_close(ok && won ? &s->best.opened : &rival.opened);
     if (ok && won) s->best = rival;
     return ok;
 }
 
-static bool try_rows(search *s, int rows) {
-    contender rival = {s->best.opened, rows};
+static bool try_value(search *s, tuned setting, int value, workload work) {
+    contender rival = s->best;
     bool won;
-    if (rows > rival.opened.model->context) return true;
-    if (!duel(s, &rival, true, path_format("prefill rows %d", rows).text, &won)) return false;
-    if (won) s->best.prefill_rows = rows;
+    if (!value || (work == PREFILL && value > rival.opened.model->context)) return true;
+    *tuned_value(&rival.tuning, setting) = value;
+    if (!duel(s, &rival, work, path_format("%s %d", tuned_name(setting), value).text, &won)) return false;
+    if (won) s->best = rival;
     return true;
 }
 
@@ -98,16 +113,17 @@ static bool run(const arguments *a, weft_error *err) {
     search s = {a, .err = err};
     int cores = MIN(system_cores(), MAX_THREADS);
     /* Fewer threads spare slow cores and a full bus; more use both threads of a core. */
-    const int threads[] = {cores, MIN(2 * cores, MAX_THREADS), cores - 1, 3 * cores / 4, cores / 2},
-              rows[] = {64, 32, 256};
-    bool ok = open_contender(&s, cores, &s.best) && speed_of(&s, &s.best, false) > 0;
+    const int threads[] = {cores, MIN(2 * cores, MAX_THREADS), cores - 1, 3 * cores / 4, cores / 2};
+    bool ok = open_contender(&s, cores, &s.best) && speed_of(&s, &s.best, DECODING) > 0;
     s.deadline = clock_seconds() + SECONDS;
     for (size_t i = 1; ok && i < COUNT_OF(threads) && clock_seconds() < s.deadline; i++)
         if (threads[i] && threads[i] != threads[i - 1]) ok = try_threads(&s, threads[i]);
-    if (ok) s.best.prefill_rows = MIN(s.best.prefill_rows, s.best.opened.model->context);
-    for (size_t i = 0; ok && i < COUNT_OF(rows); i++) ok = try_rows(&s, rows[i]);
-    ok = ok && tuning_save((tuning){s.best.opened.backend->threads, s.best.prefill_rows}, err);
-    if (ok) printf("threads %d, prefill rows %d\n", s.best.opened.backend->threads, s.best.prefill_rows);
+    for (size_t i = 0; i < COUNT_OF(trials); i++)
+        for (size_t j = 0; ok && j < COUNT_OF(trials[i].values); j++)
+            ok = try_value(&s, trials[i].setting, trials[i].values[j], trials[i].work);
+    ok = ok && tuning_save(s.best.opened.backend->threads, s.best.tuning, err);
+    if (ok) printf("threads %d\n", s.best.opened.backend->threads);
+    for (tuned i = 0; ok && i < N_TUNED; i++) printf("%s %d\n", tuned_name(i), *tuned_value(&s.best.tuning, i));
     store_close(&s.best.opened);
     return ok;
 }

@@ -147,7 +147,7 @@ void model_commit(model *m, sequence *s, int guess);
 
 /* The most rows of a prompt for one pass. Experts share the rows out, so a pass with them needs all that it can get. */
 static inline int model_prefill_rows(const model *m) {
-    return m->routed_bytes ? MAX_PASS_ROWS : m->backend->prefill_rows;
+    return m->routed_bytes ? MAX_PASS_ROWS : m->backend->tuning.prefill_rows;
 }
 
 /* The attention cache of this many tokens. */

@@ -3,12 +3,13 @@
 
 #include "backend/backend.h"
 
-typedef struct {
-    int threads, prefill_rows;
-} tuning;
+typedef enum { TUNED_PREFILL_ROWS, TUNED_TILE_TOKENS, TUNED_TILE_COLS, TUNED_PREFETCH_KIB, N_TUNED } tuned;
 
-bool tuning_save(tuning t, weft_error *err);
+const char *tuned_name(tuned setting);
+int *tuned_value(tuning *t, tuned setting);
 
-/* As backend_open, but a CPU whose threads are not given takes the saved tuning. That is ignored if it is damaged, or
- * was made for another number of cores. */
+bool tuning_save(int threads, tuning t, weft_error *err);
+
+/* As backend_open, but a CPU whose threads are not given takes the saved tuning. That is ignored if it is damaged, of a
+ * later version, or was made for another number of cores. */
 backend *backend_open_tuned(const char *device, int threads, weft_error *err);

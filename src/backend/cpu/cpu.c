@@ -140,7 +140,7 @@ backend *cpu_open(int threads, weft_error *err) {
     cpu *c = calloc(1, sizeof *c);
     if (!c) return NULL_MEMORY(err);
     backend *b = &c->base;
-    *b = (backend){.prefill_rows = 128,
+    *b = (backend){.tuning = default_tuning,
                    .lazy_memory = true,
                    .destroy = destroy,
                    .allocate = allocate,

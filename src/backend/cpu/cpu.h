@@ -13,6 +13,8 @@ backend *cpu_open(int threads, weft_error *err);
 
 enum { THREAD_SCRATCH_BYTES = 1 << 20, SHARED_SCRATCH_BYTES = 16 << 20 };
 
+static const tuning default_tuning = {128, TILE_TOKENS, 1 << 16, PREFETCH_WINDOW >> 10};
+
 typedef struct {
     backend base;
     kernels k;

@@ -125,7 +125,8 @@ static void gate_panel(const void *job, int panel, int thread) {
     expert_group *const *next = r->wave;
     while (panel >= (*next)->end_panel) next++;
     const expert_group *g = *next;
-    panel_gated(kernels_of(job), cpu_scratch(((const cpu_job *)job)->cpu, thread),
+    const cpu *c = ((const cpu_job *)job)->cpu;
+    panel_gated(c, cpu_scratch(c, thread),
                 &(op_gated){g->in, g->weights->gate, g->weights->up, g->hidden.floats, r->op->limit},
                 panel - g->end_panel + panel_count(&g->weights->gate));
 }
@@ -145,7 +146,7 @@ static void down_panel(const void *job, int item, int thread) {
     int panels = CEIL_DIV(r->op->in.cols, PANEL_ROWS);
     const expert_group *g = r->wave[item / panels];
     panel_sums *sums = cpu_scratch(((const cpu_job *)job)->cpu, thread);
-    panel_product(kernels_of(job), sums, &g->weights->down, item % panels, &g->hidden, 0, g->hidden.n_rows);
+    panel_product(((const cpu_job *)job)->cpu, sums, &g->weights->down, item % panels, &g->hidden, 0, g->hidden.n_rows);
     panel_store(g->out, &g->weights->down, item % panels, sums, g->hidden.n_rows, false);
 }
 

@@ -45,7 +45,7 @@ static void multiply_panel(const void *job, int panel, int thread) {
     int i = 0;
     while (panel >= panel_count(&op->matrices[i])) panel -= panel_count(&op->matrices[i++]);
     panel_sums *sums = cpu_scratch(c, thread);
-    panel_product(&c->k, sums, &op->matrices[i], panel, &op->in, 0, op->in.n_rows);
+    panel_product(c, sums, &op->matrices[i], panel, &op->in, 0, op->in.n_rows);
     panel_store(op->out[i], &op->matrices[i], panel, sums, op->in.n_rows, op->add);
 }
 
@@ -57,7 +57,7 @@ void cpu_multiply(backend *b, const op_multiply *op) {
 
 static void gated_panel(const void *job, int panel, int thread) {
     const cpu *c = ((const cpu_job *)job)->cpu;
-    panel_gated(&c->k, cpu_scratch(c, thread), ((const cpu_job *)job)->op, panel);
+    panel_gated(c, cpu_scratch(c, thread), ((const cpu_job *)job)->op, panel);
 }
 
 void cpu_gated(backend *b, const op_gated *op) { cpu_run(b, gated_panel, op, panel_count(&op->gate)); }

@@ -12,20 +12,33 @@ void round_token(const kernels *k, const activations *out, int token, const floa
     k->round_inputs(groups + whole * TILE_TOKENS, padded, channel_scales ? channel_scales + done : NULL, 1);
 }
 
+static lookahead just_ahead(const cpu *c, const uint8_t *weights, size_t offset, size_t step) {
+    return lookahead_from(weights, offset + ((size_t)c->base.tuning.prefetch_kib << 10) - PREFETCH_WINDOW, step);
+}
+
 /* A single sweep over `size` bytes fetches just ahead of itself. Several sweeps share the fetching of the next `size`
  * bytes, which keeps the bus busy through all of them. */
-static lookahead look_ahead(const uint8_t *weights, size_t size, int groups, int sweep, int sweeps) {
-    if (sweeps == 1) return lookahead_from(weights, 0, size / (size_t)groups);
+static lookahead look_ahead(const cpu *c, const uint8_t *weights, size_t size, int groups, int sweep, int sweeps) {
+    if (sweeps == 1) return just_ahead(c, weights, 0, size / (size_t)groups);
     size_t step = CEIL_DIV(size, (size_t)(groups * sweeps));
     return lookahead_from(weights, size + step * (size_t)(groups * sweep), step);
 }
 
-static void q4_product(const kernels *k, panel_sums *out, const uint8_t *panel, const activations *in, int first,
+/* A divisor of TILE_TOKENS, so that no sweep straddles two tiles of the inputs. */
+static int sweep_tokens(const cpu *c) { return TILE_TOKENS / CEIL_DIV(TILE_TOKENS, c->base.tuning.tile_tokens); }
+
+static void q4_product(const cpu *c, panel_sums *out, const uint8_t *panel, const activations *in, int first,
                        int count) {
-    int groups = CEIL_DIV(in->cols, GROUP_COLS), sweeps = CEIL_DIV(count, TILE_TOKENS);
-    for (int t = 0; t < count; t += TILE_TOKENS)
-        k->multiply_q4(out + t, panel, groups_of(in, first + t), groups, MIN(TILE_TOKENS, count - t),
-                       look_ahead(panel, (size_t)groups * Q4_PANEL_BLOCK, groups, t / TILE_TOKENS, sweeps));
+    int all_groups = CEIL_DIV(in->cols, GROUP_COLS), most = CEIL_DIV(c->base.tuning.tile_cols, GROUP_COLS);
+    int tokens = sweep_tokens(c), sweeps = CEIL_DIV(count, tokens);
+    for (int done = 0; done < all_groups; done += most) {
+        int groups = MIN(most, all_groups - done);
+        const uint8_t *blocks = panel + (size_t)done * Q4_PANEL_BLOCK;
+        for (int t = 0; t < count; t += tokens)
+            c->k.multiply_q4(out + t, blocks, groups_of(in, first + t) + done * TILE_TOKENS, groups,
+                             MIN(tokens, count - t),
+                             look_ahead(c, blocks, (size_t)groups * Q4_PANEL_BLOCK, groups, t / tokens, sweeps));
+    }
 }
 
 /* Puts up to TILE_COLS columns of a matrix that lies row by row into panel order. */
@@ -50,14 +63,14 @@ static void interleave_tile(const kernels *k, uint8_t *out, const matrix *m, int
     k->interleave(out, m->type, **joined, sizeof *joined, rows, cols);
 }
 
-static void tiled_product(const kernels *k, panel_sums *out, const matrix *m, int number, const activations *in,
-                          int first, int count) {
-    int sweeps = CEIL_DIV(count, TILE_TOKENS), all_groups = CEIL_DIV(m->cols, GROUP_COLS);
+static void tiled_product(const cpu *c, panel_sums *out, const matrix *m, int number, const activations *in, int first,
+                          int count) {
+    const kernels *k = &c->k;
+    int tokens = sweep_tokens(c), sweeps = CEIL_DIV(count, tokens), all_groups = CEIL_DIV(m->cols, GROUP_COLS);
     size_t row_bytes = matrix_row_bytes(m), group_bytes = row_bytes * PANEL_ROWS / (size_t)all_groups;
     const uint8_t *panel = (const uint8_t *)m->data + (size_t)number * PANEL_ROWS * row_bytes;
     if (count == 1 && !m->by_rows) {
-        k->multiply_blocks(out, m->type, panel, groups_of(in, first), all_groups,
-                           lookahead_from(panel, 0, group_bytes));
+        k->multiply_blocks(out, m->type, panel, groups_of(in, first), all_groups, just_ahead(c, panel, 0, group_bytes));
         return;
     }
     for (int col = 0; col < m->cols; col += TILE_COLS) {
@@ -70,32 +83,32 @@ static void tiled_product(const kernels *k, panel_sums *out, const matrix *m, in
         size_t fetch_from = m->by_rows ? done + row_bytes * PANEL_ROWS : done;
         if (count == 1) {
             k->multiply_blocks(out, m->type, blocks, groups_of(in, first) + col / GROUP_COLS * TILE_TOKENS, groups,
-                               lookahead_from(panel, fetch_from, group_bytes));
+                               just_ahead(c, panel, fetch_from, group_bytes));
             continue;
         }
         weight_tile tile;
         k->unpack(&tile, m->type, blocks, groups);
-        for (int t = 0; t < count; t += TILE_TOKENS)
+        for (int t = 0; t < count; t += tokens)
             k->multiply_tile(out + t, m->type, &tile, groups_of(in, first + t) + col / GROUP_COLS * TILE_TOKENS, groups,
-                             MIN(TILE_TOKENS, count - t),
-                             look_ahead(panel + fetch_from, size, groups, t / TILE_TOKENS, sweeps));
+                             MIN(tokens, count - t),
+                             look_ahead(c, panel + fetch_from, size, groups, t / tokens, sweeps));
     }
 }
 
-void panel_product(const kernels *k, panel_sums *out, const matrix *m, int panel, const activations *in, int first,
+void panel_product(const cpu *c, panel_sums *out, const matrix *m, int panel, const activations *in, int first,
                    int count) {
     const uint8_t *weights = (const uint8_t *)m->data + matrix_row_bytes(m) * (uint64_t)(panel * PANEL_ROWS);
     int rows = panel_height(m, panel);
     memset(out, 0, (size_t)count * sizeof *out);
     if (m->type == WEIGHT_Q4) {
-        q4_product(k, out, weights, in, first, count);
+        q4_product(c, out, weights, in, first, count);
     } else if (!weight_is_float(m->type)) {
-        tiled_product(k, out, m, panel, in, first, count);
+        tiled_product(c, out, m, panel, in, first, count);
     } else {
         float_panel w = {m->type, rows, m->cols, weights, NULL};
         if (m->block_scales)
             w.block_scales = row_in(m->block_scales, panel * PANEL_ROWS / FP8_BLOCK, CEIL_DIV(m->cols, FP8_BLOCK));
-        k->multiply_floats(out, &w, row_in(in->floats, first, in->cols), count);
+        c->k.multiply_floats(out, &w, row_in(in->floats, first, in->cols), count);
     }
     if (!m->bias) return;
     for (int t = 0; t < count; t++)
@@ -112,17 +125,17 @@ void panel_store(buffer *out, const matrix *m, int panel, panel_sums *sums, int 
     }
 }
 
-void panel_gated(const kernels *k, panel_sums *scratch, const op_gated *op, int panel) {
+void panel_gated(const cpu *c, panel_sums *scratch, const op_gated *op, int panel) {
     int tokens = op->in.n_rows;
     panel_sums *gate = scratch, *up = gate + tokens;
-    panel_product(k, gate, &op->gate, panel, &op->in, 0, tokens);
+    panel_product(c, gate, &op->gate, panel, &op->in, 0, tokens);
     if (op->up.rows) {
-        panel_product(k, up, &op->up, panel, &op->in, 0, tokens);
+        panel_product(c, up, &op->up, panel, &op->in, 0, tokens);
         for (int i = 0; op->limit > 0 && i < tokens * PANEL_ROWS; i++) {
             float *g = (float *)gate + i, *u = (float *)up + i;
             *g = MIN(*g, op->limit), *u = MAX(MIN(*u, op->limit), -op->limit);
         }
-        k->silu_multiply((float *)gate, (const float *)up, tokens * PANEL_ROWS);
+        c->k.silu_multiply((float *)gate, (const float *)up, tokens * PANEL_ROWS);
     } else {
         for (float *x = *gate; x < *up; x++) *x *= (1 + erff(*x * (float)M_SQRT1_2)) / 2;
     }

@@ -17,11 +17,11 @@ void round_token(const kernels *k, const activations *out, int token, const floa
 
 /* out[0..count) = the panel times tokens first..first + count, plus the bias. Unless count is 1, `first` is a multiple
  * of TILE_TOKENS. */
-void panel_product(const kernels *k, panel_sums *out, const matrix *m, int panel, const activations *in, int first,
+void panel_product(const cpu *c, panel_sums *out, const matrix *m, int panel, const activations *in, int first,
                    int count);
 
 /* Sets, or adds to, the panel's columns of out[tokens][m->rows]. */
 void panel_store(buffer *out, const matrix *m, int panel, panel_sums *sums, int tokens, bool add);
 
 /* One panel of op_gated. */
-void panel_gated(const kernels *k, panel_sums *scratch, const op_gated *op, int panel);
+void panel_gated(const cpu *c, panel_sums *scratch, const op_gated *op, int panel);

@@ -36,7 +36,7 @@ static void refine_logit(const void *job, int item, int thread) {
     const op_refine *op = ((const cpu_job *)job)->op;
     int each = MIN(REFINED_LOGITS, op->remainder.rows), row = item / each, token = shortlist_of(c, row)[item % each];
     panel_sums *sums = cpu_scratch(c, thread);
-    panel_product(&c->k, sums, &op->remainder, token / PANEL_ROWS, &op->in, row, 1);
+    panel_product(c, sums, &op->remainder, token / PANEL_ROWS, &op->in, row, 1);
     row_in(op->logits, row, op->remainder.rows)[token] += sums[0][token % PANEL_ROWS];
 }
 
