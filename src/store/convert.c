@@ -9,9 +9,10 @@
 #include "quant/feedback.h"
 #include "quant/rounding.h"
 #include "store/calibration.h"
+#include "store/round_matrix.h"
+#include "store/survey.h"
 
 #include <math.h>
-#include <stdatomic.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -33,6 +34,7 @@ typedef struct {
     thread_pool *pool;
     calibration calibration;
     buffer *residual; /* of every calibration token, after the layers so far */
+    bool *needy;      /* for each of the model's matrices, whether it gets q8; may be NULL */
     safetensors_writer writer;
     watched_inputs watched[MAX_WATCHED];
 
@@ -186,18 +188,6 @@ static bool watch_drafter(converter *c) {
     return ok;
 }
 
-/* values = the matrix's `count` entries from (row, col) on, which lie in one block of FP8_BLOCK columns. */
-static void read_entries(const stored_matrix *from, int row, int col, int count, float *values) {
-    const matrix *m = from->matrix;
-    size_t element = (size_t)weight_formats[m->type].block_bytes;
-    floats_read(m->type, (const uint8_t *)from->data + ((size_t)row * (size_t)m->cols + (size_t)col) * element,
-                (size_t)count, values);
-    if (!from->block_scales) return;
-    float scale = block_scale_at(from->block_scales, (size_t)row / FP8_BLOCK * CEIL_DIV((size_t)m->cols, FP8_BLOCK) +
-                                                         (size_t)col / FP8_BLOCK);
-    for (int i = 0; i < count; i++) values[i] *= scale;
-}
-
 /* Sums of squares for each input of the projection, then the number of tokens; from malloc, with room for padding. */
 static float *read_squares(converter *c, const projection *p) {
     float *squares = malloc(sizeof(float) * (size_t)(p->cols + GROUP_COLS));
@@ -246,71 +236,6 @@ static bool add_expected_squares(converter *c, const stored_matrix *down, float 
 
 /* ---- Rounding ---- */
 
-typedef struct {
-    const stored_matrix *from;
-    const float *channel_scales;
-    weight_type type;
-    int n_planes; /* the second rounds what the first left */
-    uint8_t *planes[2];
-    atomic_bool *damaged;
-    const float *factor; /* for error feedback; may be NULL */
-    float *errors;       /* with it, [threads][padded columns][GROUP_COLS rows] */
-} rounding_job;
-
-static void read_group(const rounding_job *job, int row, int col, float values[GROUP_COLS]) {
-    memset(values, 0, sizeof(float) * GROUP_COLS);
-    read_entries(job->from, row, col, MIN(GROUP_COLS, job->from->matrix->cols - col), values);
-    for (int i = 0; i < GROUP_COLS; i++) values[i] /= job->channel_scales[col + i];
-    hadamard(values);
-    if (!isfinite(values[0])) *job->damaged = true; /* the sum of them all */
-}
-
-static void put_group(const rounding_job *job, int plane, int row, int col, float values[GROUP_COLS], tile feedback) {
-    uint8_t block[MAX_BLOCK_BYTES];
-    uint64_t at = weight_matrix_bytes(job->type, row - row % PANEL_ROWS, job->from->matrix->cols) +
-                  weight_matrix_bytes(job->type, PANEL_ROWS, col);
-    round_group(job->type, values, (const float(*)[GROUP_COLS])feedback, block);
-    panel_put_block(job->type, job->planes[plane] + at, row % PANEL_ROWS, block);
-}
-
-static void round_panel(const void *argument, int panel, int thread) {
-    (void)thread;
-    const rounding_job *job = argument;
-    const matrix *m = job->from->matrix;
-    for (int col = 0; col < m->cols; col += GROUP_COLS)
-        for (int row = panel * PANEL_ROWS; row < MIN((panel + 1) * PANEL_ROWS, m->rows); row++) {
-            float values[GROUP_COLS];
-            read_group(job, row, col, values);
-            for (int plane = 0; plane < job->n_planes; plane++) put_group(job, plane, row, col, values, NULL);
-        }
-}
-
-/* GROUP_COLS rows at a time. Each group is first moved to the values that best make up for the later groups' errors. */
-static void round_with_feedback(const void *argument, int band, int thread) {
-    enum { N = GROUP_COLS };
-    const rounding_job *job = argument;
-    size_t cols = (size_t)ROUND_UP(job->from->matrix->cols, N);
-    float *errors = job->errors + (size_t)thread * cols * N;
-    for (size_t end = cols; end; end -= N) {
-        size_t col = end - N;
-        tile shifts = {0}, own = {0}; /* [rows][columns] */
-        tile_add_products(shifts, errors + end * N, N, job->factor + MIN(end, cols - 1) * cols + col, cols, cols - end);
-        for (size_t j = 0; j < N; j++) memcpy(own[j], job->factor + (col + j) * cols + col, j * sizeof(float));
-        for (int r = 0; r < MIN(N, job->from->matrix->rows - band * N); r++) {
-            float values[N], *shift = shifts[r];
-            read_group(job, band * N + r, (int)col, values);
-            for (int j = N; j--;) {
-                float moved = shift[j];
-                for (int k = 0; k < N; k++) shift[k] -= moved * own[j][k];
-            }
-            for (int j = 0; j < N; j++) values[j] += shift[j];
-            put_group(job, 0, band * N + r, (int)col, values, own);
-            for (size_t j = 0; j < N; j++) errors[(col + j) * N + (size_t)r] = values[j] -= shift[j];
-            if (job->n_planes > 1) put_group(job, 1, band * N + r, (int)col, values, NULL);
-        }
-    }
-}
-
 /* Leaves the job as it is if the matrix's inputs were not watched, as those inside an expert are not. */
 static bool prepare_feedback(converter *c, rounding_job *job) {
     watched_inputs *w = find_watched(c, job->from->input);
@@ -336,12 +261,12 @@ static bool fail_not_finite(converter *c, const char *name) {
                 c->parts[0]->source->name, name);
 }
 
-static bool write_rounded(converter *c, const stored_matrix *from, const float *channel_scales) {
+static bool write_rounded(converter *c, const stored_matrix *from, weight_type type, const float *channel_scales) {
     const projection *p = from->input;
     const matrix *m = from->matrix;
     atomic_bool damaged = false;
     /* A pass reads one row of a table that is not the head, so its bits cost no time. */
-    rounding_job job = {from, channel_scales, p == &c->model->embedding ? WEIGHT_Q8 : c->type, 1, .damaged = &damaged};
+    rounding_job job = {from, channel_scales, p == &c->model->embedding ? WEIGHT_Q8 : type, 1, .damaged = &damaged};
     if (p == &c->model->head && job.type == WEIGHT_Q4) job.n_planes = 2;
     const weight_format *format = &weight_formats[job.type];
     tensor out = {
@@ -353,8 +278,7 @@ static bool write_rounded(converter *c, const stored_matrix *from, const float *
     if (!job.planes[0]) return FAIL_MEMORY(c->err);
     job.planes[1] = job.planes[0] + out.size;
     bool ok = prepare_feedback(c, &job);
-    if (job.errors) thread_pool_run(c->pool, round_with_feedback, &job, CEIL_DIV(m->rows, GROUP_COLS));
-    else if (ok) thread_pool_run(c->pool, round_panel, &job, (int)out.shape[0]);
+    if (ok) round_matrix(c->pool, &job);
     free(job.errors);
     ok = ok && (!damaged || fail_not_finite(c, from->name));
     for (int plane = 0; ok && plane < job.n_planes; plane++) {
@@ -370,7 +294,7 @@ static bool write_rounded(converter *c, const stored_matrix *from, const float *
 }
 
 /* Writes the matrix, and the channel scales if it is the first of its projection. */
-static bool write_matrix(converter *c, const stored_matrix *from) {
+static bool write_matrix(converter *c, const stored_matrix *from, weight_type type) {
     const projection *p = from->input;
     bool first = p->name == from->name, expert_output = first && from->flags & SPARSE && from->layer >= 0;
     if (from->flags & BARE_NAME) return true; /* a mixer, whose input nothing rounded reads */
@@ -382,7 +306,7 @@ static bool write_matrix(converter *c, const stored_matrix *from) {
     path name = path_format("%s.channel_scales", p->name);
     tensor out = {name.text, "F32", 1, {padded}, (const uint8_t *)scales, .size = (size_t)padded * sizeof *scales};
     ok = ok && (!first || safetensors_append(&c->writer, &out, c->err)) &&
-         (from->flags & NEVER_ROUNDED || write_rounded(c, from, scales));
+         (from->flags & NEVER_ROUNDED || write_rounded(c, from, type, scales));
     free(scales);
     return ok;
 }
@@ -391,17 +315,19 @@ static size_t count_matrices(const model *m) { return m->matrices.length / sizeo
 static size_t count_kept(const model *m) { return m->kept.length / sizeof(tensor *); }
 
 static bool write_matrices(converter *c, const model *m) {
-    const stored_matrix *next = (const stored_matrix *)m->matrices.data, *end = next + count_matrices(m);
+    const stored_matrix *all = (const stored_matrix *)m->matrices.data;
+    size_t next = 0;
     if (m != c->model && !watch_drafter(c)) return false;
     for (int layer = -1; layer <= m->shape.n_layers; layer++) {
-        const stored_matrix *done = next;
         if (m == c->model && layer >= 0 && !watch_layer(c, layer)) return false;
-        while (next < end && next->layer == layer)
-            if (!write_matrix(c, next++)) return false;
+        for (; next < count_matrices(m) && all[next].layer == layer; next++) {
+            bool needy = m == c->model && c->needy && c->needy[next];
+            if ((needy && !progress_notice(c->options->progress, c->err, "keeping %s in q8", all[next].name)) ||
+                !write_matrix(c, &all[next], needy ? WEIGHT_Q8 : c->type))
+                return false;
+        }
         forget_watched(c);
-        for (; done < next; done++)
-            system_forget_mapped(done->data,
-                                 weight_matrix_bytes(done->matrix->type, done->matrix->rows, done->matrix->cols));
+        forget_layer(m, layer);
     }
     return true;
 }
@@ -451,6 +377,12 @@ static bool copy_small_files(const char *source, const char *out, weft_error *er
     return ok;
 }
 
+static bool find_needy(converter *c) {
+    if (!c->options->n_more_pieces || c->type != WEIGHT_Q4) return true;
+    if (!(c->needy = calloc(count_matrices(c->model), sizeof *c->needy))) return FAIL_MEMORY(c->err);
+    return survey_matrices(c->model, c->pool, &c->calibration.pieces[0], c->options->progress, c->needy, c->err);
+}
+
 static bool write_model(converter *c, const char *out) {
     const model *m = c->parts[0];
     if (m->random || strcmp(m->quant, "none") != 0)
@@ -467,7 +399,7 @@ static bool write_model(converter *c, const char *out) {
     if (!folder_check_space(out, convert_expected_bytes(c->total, c->options), c->err) ||
         !(m == c->model ? copy_small_files(m->source->name, out, c->err)
                         : write_config(m->source->config, out, c->err)) ||
-        !prepare_calibration(c))
+        !prepare_calibration(c) || !find_needy(c))
         return false;
     path metadata =
         path_format("{\"%s\":\"%s\",\"%s\":\"%s\"}", FORMAT_KEY, FORMAT_VERSION, QUANT_KEY, c->options->quant);
@@ -507,6 +439,7 @@ bool convert_model(const char *source, const char *out, const convert_options *o
     bool ok = (speculator ? load_drafter(&c, files) : device && load_model(&c, files, device)) &&
               (c.pool = thread_pool_new(options->threads, err)) && write_model(&c, out);
     forget_watched(&c);
+    free(c.needy);
     for (size_t i = 0; i < COUNT_OF(c.calibration.pieces); i++) token_list_free(&c.calibration.pieces[i]);
     if (device) device->destroy(device);
     drafter_free(c.drafter);
