@@ -6,6 +6,7 @@ from pathlib import Path
 
 import mini
 import pytest
+import tiny_models
 
 CODE = Path(textwrap.__file__)
 
@@ -37,6 +38,19 @@ def test_other_shapes_and_any_number_of_threads(weft, tiny, tmp_path, text, name
         )
     assert (tmp_path / "1" / "model.safetensors").read_bytes() == (tmp_path / "3" / "model.safetensors").read_bytes()
     assert divergence(weft, tmp_path / "1", tiny(name), text) < divergence(weft, tiny(name), tiny(name), text)
+
+
+def test_only_a_matrix_that_loses_much_stays_in_q8(weft, tmp_path, text):
+    model = tiny_models.Model(tiny_models.decoder_config("Llama", 64, 256, 8, 1), dtype="F32")
+    folder, loud = tiny_models.write_model(tmp_path / "in", "loud", model), "model.layers.5.self_attn.v_proj"
+    arrays = tiny_models.make_arrays("loud", model)
+    arrays[f"{loud}.weight"] *= 30
+    tiny_models.write_safetensors(folder / "model.safetensors", arrays)
+    result = weft("quantize", folder, "--thorough", "--text", text, "--out", tmp_path / "out")
+    assert re.findall(r"keeping (\S+) in q8", result.stderr) == [loud]
+    stored = (tmp_path / "out" / "model.safetensors").read_bytes()
+    assert re.findall(rb'"(model\.layers[^"]*)\.q8"', stored) == [loud.encode()]
+    assert divergence(weft, tmp_path / "out", folder, text) < divergence(weft, folder, folder, text)
 
 
 def test_refusals(weft, tiny, tmp_path, text):

@@ -1,6 +1,7 @@
 #include "store/round_matrix.h"
 
 #include "base/system.h"
+#include "model/loader.h"
 #include "quant/feedback.h"
 #include "quant/rounding.h"
 
