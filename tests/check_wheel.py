@@ -13,7 +13,8 @@ PROGRAM = """
 import json, sys, weft
 with weft.Model(sys.argv[1], quant="none", cache_dir="none", context=100, kv="f16") as model:
     hi, tokens = [{"role": "user", "content": "hi"}], model.tokenize("ab é\\n")
-    results = ["".join(model.chat(hi)), "".join(model.stream("\\n", weft.Sampling(stop="ye"))), tokens, model.logits(tokens)]
+    results = ["".join(model.chat(hi)), "".join(model.stream("\\n", weft.Sampling(stop="ye")))]
+    results += [tokens, model.logits(tokens)]
     results.append("".join(model.chat(hi, weft.Sampling(schema={"const": 7}), think=False)))
     unfinished = model.stream("\\n")
     next(unfinished)

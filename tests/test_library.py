@@ -106,8 +106,8 @@ def test_installed(weft, speaker, tmp_path):
     shell("cc", source, *shared.split(), "-o", "shared", **outside)
     shell("cc", source, *static.replace("-lweft", "-l:libweft.a").split(), "-o", "static", **outside)
     (tmp_path / "CMakeLists.txt").write_text(
-        f'cmake_minimum_required(VERSION 3.18)\nproject(user C)\nfind_package(weft 0.1 REQUIRED)\nadd_executable(chat "{source}")\n'
-        "target_link_libraries(chat weft::weft)\n"
+        "cmake_minimum_required(VERSION 3.18)\nproject(user C)\nfind_package(weft 0.1 REQUIRED)\n"
+        f'add_executable(chat "{source}")\ntarget_link_libraries(chat weft::weft)\n'
     )
     (
         shell("cmake", "-B", "user", f"-DCMAKE_PREFIX_PATH={prefix}", **outside),
@@ -117,7 +117,8 @@ def test_installed(weft, speaker, tmp_path):
         assert shell(*command, speaker, input="hi\n", **outside).stdout == "yes\n"
 
     assert ".TP\n.B \\-\\-api\\-key KEY\nthat clients" in (prefix / "share/man/man1/weft.1").read_text()
-    script = '. "$1"; shift; COMP_WORDS=("$@") COMP_CWORD=$(($# - 1)); _weft "$1" "${@: -1}" "${@: -2:1}"; echo "${COMPREPLY[@]}"'
+    script = '. "$1"; shift; COMP_WORDS=("$@") COMP_CWORD=$(($# - 1)); '
+    script += '_weft "$1" "${@: -1}" "${@: -2:1}"; echo "${COMPREPLY[@]}"'
     completions = prefix / "share/bash-completion/completions/weft"
     for words, expected in ((["se"], "serve"), (["run", "--sch"], "--schema"), (["run", "--quant", "q"], "q4 q8")):
         assert shell("bash", "-c", script, "-", completions, prefix / "bin/weft", *words).stdout.strip() == expected

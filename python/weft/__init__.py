@@ -63,7 +63,7 @@ def _tokens_from(function: Callable[..., Any], *arguments: object) -> list[int]:
 
 
 class Model:
-    """A Hugging Face name, a folder or a GGUF file, with options as the `weft` command has them. Threads may share it."""
+    """A Hugging Face name, a folder or a GGUF file, with the `weft` command's options. Threads may share it."""
 
     def __init__(
         self,
