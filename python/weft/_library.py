@@ -55,7 +55,7 @@ class Update(ctypes.Structure):
 
 
 library = ctypes.CDLL(str(Path(__file__).with_name("libweft.dylib" if sys.platform == "darwin" else "libweft.so")))
-for name, (result, *arguments) in {
+SIGNATURES: dict[str, list[Any]] = {  # the result, then the arguments
     "version": [c_char_p],
     "free": [None, c_void_p],
     "model_load": [c_void_p, c_char_p, c_void_p, c_void_p],
@@ -70,6 +70,7 @@ for name, (result, *arguments) in {
     "submit": [c_void_p, c_void_p, Tokens, c_size_t, c_void_p, c_void_p],
     "poll": [c_bool, *[c_void_p] * 3],
     "request_free": [None, c_void_p],
-}.items():
+}
+for name, (result, *arguments) in SIGNATURES.items():
     function = getattr(library, "weft_" + name)
     function.restype, function.argtypes = result, arguments

@@ -1,5 +1,6 @@
 #include "engine/prefix_cache.h"
 
+#include <assert.h>
 #include <stdlib.h>
 
 enum { TRIM_TOKENS = 8 * PAGE_TOKENS };
@@ -28,7 +29,7 @@ cache_match prefix_cache_find(prefix_cache *cache, const int32_t *tokens, int co
     cache_node *node = descend(&cache->root, tokens, count, &common), *below = node;
     if (!common) return (cache_match){0};
     int parted_at = common < count && (common < node->length || node->child) ? common : 0;
-    while (!is_entry(below)) below = below->child;
+    for (; !is_entry(below); below = below->child) assert(below->child); /* every leaf is an entry */
     if (sequence_can_rewind(&below->sequence)) return (cache_match){below, common, parted_at};
     while (node && (node->length > common || !is_entry(node))) node = node->parent;
     return (cache_match){node, node ? node->length : 0, parted_at};

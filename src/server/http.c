@@ -196,8 +196,9 @@ static objection object_to(const service *s, connection *c, const char *route, c
     if (!is_public(route) && !key_is_right(o, header(c, "Authorization"), header(c, "x-api-key")))
         return (objection){401, "invalid_api_key", "the API key is missing or wrong; send the one given to --api-key"};
     if (only_tells(route))
-        return strcmp(method, "GET") && strcmp(method, "HEAD") ? (objection){405, NULL, "this route takes GET"}
-                                                               : (objection){0};
+        return strcmp(method, "GET") != 0 && strcmp(method, "HEAD") != 0
+                   ? (objection){405, NULL, "this route takes GET"}
+                   : (objection){0};
     if (!dialect_for(route))
         return (objection){404, NULL,
                            "no such route; there are /v1/chat/completions, /v1/completions, /v1/responses, "

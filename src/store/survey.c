@@ -101,7 +101,7 @@ bool survey_matrices(model *m, thread_pool *pool, const token_list *text, progre
     int n_tokens = (int)MIN(text->count, MOST_TOKENS);
     size_t size = (size_t)n_tokens * (size_t)residual_width(&m->shape);
     float *residuals = malloc(sizeof(float) * 3 * size);
-    double *harms = calloc(count, sizeof *harms);
+    double *harms = calloc(count + 1, sizeof *harms);
     bool ok = (residuals && harms) || FAIL_MEMORY(err);
     for (int layer = 0; ok && layer < m->shape.n_layers; layer++) {
         survey s = {m,

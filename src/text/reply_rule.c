@@ -2,6 +2,7 @@
 
 #include "base/utf8.h"
 
+#include <stdio.h>
 #include <stdlib.h>
 
 static const char CLOSER[] = "}\n</tool_call>";
@@ -96,7 +97,7 @@ static int forced(constraint *self, int32_t *tokens, int most) {
     char text[256];
     size_t length = 0;
     if (r->reader.part == REASONING || r->stage == FREE_TEXT) return 0;
-    if (r->stage == CALL_CLOSING) memcpy(text, CLOSER + r->spelled, length = strlen(CLOSER) - r->spelled);
+    if (r->stage == CALL_CLOSING) length = (size_t)snprintf(text, sizeof text, "%s", &CLOSER[r->spelled]);
     else if (r->stage != CALL_OPENING) length = schema_walk_forced(r->walk, text, sizeof text);
     else if (!r->walk) length = forced_opener(r, text, sizeof text);
     token_list list = {0};

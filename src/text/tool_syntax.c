@@ -109,7 +109,7 @@ static bool add_call(parser *p, const char *tool, const char *arguments, size_t 
 static void copy_arguments(bytes *out, const bytes *call, const json *parsed, const json *arguments) {
     int containers = 0;
     for (size_t i = 0; i < parsed->length; i++) containers += parsed->members[i].value.type >= JSON_ARRAY;
-    call_cursor c = {call->data + 1, call->data + call->length, .complete = true};
+    call_cursor c = {bytes_text(call) + 1, bytes_text(call) + call->length, .complete = true};
     for (bool quoted = false; containers == 1 && (quoted || *c.at != '{'); c.at++) {
         quoted ^= *c.at == '"';
         c.at += *c.at == '\\';
