@@ -3,12 +3,15 @@
 
     bench/serving.py MODEL stream crowd interrupt schema [--peer URL]
     bench/serving.py MODEL soak [--requests 2000]
+    bench/serving.py MODEL restart saving
 
 stream     one streamed reply against `weft run`, without speculation, which would learn from round to round
 crowd      four replies at once, in turn with the server at --peer
 interrupt  the first token of a short request while another's 4,000 tokens are read
 schema     decoding with a schema against without
 soak       16 clients, of whose requests a tenth are cancelled and a tenth malformed; every reply is checked
+restart    from the start of a server to its first token, with 25,000 tokens on disk
+saving     decoding while a prompt of 1,000 tokens is written to disk, against no disk tier
 """
 
 import argparse
@@ -19,6 +22,7 @@ import random
 import re
 import shlex
 import subprocess
+import tempfile
 import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -55,6 +59,7 @@ class Reply:
     first: float = 0
     last: float = 0
     tokens: int = 0
+    cached: int = 0
     text: str = ""
 
     @property
@@ -80,7 +85,9 @@ def ask(url: str, body: bytes) -> Reply:
         if response.status != 200:
             raise SystemExit(f"status {response.status}: {response.read().decode()}")
         for chunk in (json.loads(line[6:]) for line in response if line.startswith(b"data: {")):
-            reply.tokens = (chunk.get("usage") or {}).get("completion_tokens", reply.tokens)
+            if usage := chunk.get("usage"):
+                reply.tokens = usage["completion_tokens"]
+                reply.cached = usage.get("prompt_tokens_details", {}).get("cached_tokens", 0)
             if chunk["choices"] and (text := chunk["choices"][0]["delta"].get("content")):
                 reply.last, reply.text = time.monotonic(), reply.text + text
                 reply.first = reply.first or reply.last
@@ -88,8 +95,8 @@ def ask(url: str, body: bytes) -> Reply:
 
 
 @contextlib.contextmanager
-def serve(args: argparse.Namespace, *flags: str) -> Iterator[tuple[str, int]]:
-    command = [args.weft, "serve", args.model, "--port", "0", "--cache-dir", "none", *shlex.split(args.flags), *flags]
+def serve(args: argparse.Namespace, *flags: str, cache: str = "none") -> Iterator[tuple[str, int]]:
+    command = [args.weft, "serve", args.model, "--port", "0", "--cache-dir", cache, *shlex.split(args.flags), *flags]
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, text=True) as process:
         try:
             found = re.search(r"http://[\d.:]+", process.stdout.readline() if process.stdout else "")
@@ -135,13 +142,16 @@ def crowd(args: argparse.Namespace) -> None:
         show("four at once, " + ("weft" if each == url else "the peer"), figures, "tok/s")
 
 
+def colours(count: int, seed: int = 0) -> str:
+    """A token for each word."""
+    return " ".join(random.Random(seed).choices(["red", "blue", "green"], k=count))
+
+
 def interrupt(args: argparse.Namespace) -> None:
     waits = []
     with serve(args) as (url, _), ThreadPoolExecutor(1) as pool:
         ask(url, request("Hello.", max_tokens=1))
-        long = pool.submit(
-            ask, url, request(" ".join(random.Random(0).choices(["red", "blue", "green"], k=3970)), max_tokens=1)
-        )
+        long = pool.submit(ask, url, request(colours(3970), max_tokens=1))
         for topic in TOPICS:
             time.sleep(3.3)
             if not long.done():
@@ -181,8 +191,7 @@ def soak(args: argparse.Namespace) -> None:
     def visit(url: str, pid: int, number: int) -> bool:
         which = random.Random(number).randrange(len(bodies))
         if number % (args.requests // 10) == 0:
-            resident = re.findall(r"VmRSS:\s*(\d+)", Path(f"/proc/{pid}/status").read_text())[0]
-            print(f"after {number} requests: {int(resident) // 1024} MiB", flush=True)
+            print(f"after {number} requests: {resident_mib(pid)} MiB", flush=True)
         if number % 10 == 3:
             with contextlib.closing(send(url, request(f"{number}: {PROMPTS[0][:80]}"))) as connection:
                 time.sleep(number % 7 / 20)
@@ -197,8 +206,43 @@ def soak(args: argparse.Namespace) -> None:
     print(f"{wrong} of {args.requests} requests had a wrong reply or status")
 
 
+def resident_mib(pid: int, key: str = "VmRSS") -> int:
+    return int(re.findall(key + r":\s*(\d+)", Path(f"/proc/{pid}/status").read_text())[0]) // 1024
+
+
+def restart(args: argparse.Namespace) -> None:
+    body, waits = request(colours(25000), max_tokens=8), []
+    with tempfile.TemporaryDirectory() as cache:
+        with serve(args, cache=cache) as (url, pid):
+            cold = ask(url, body)
+            print(f"cold: {cold.first - cold.sent:.0f} s, and {resident_mib(pid, 'VmHWM')} MiB at the peak", flush=True)
+        for _ in range(args.rounds):
+            start = time.monotonic()
+            with serve(args, cache=cache) as (url, _):
+                reply = ask(url, body)
+            waits.append(reply.first - start)
+            print(f"{reply.cached} tokens cached, and {'the same' if reply.text == cold.text else 'ANOTHER'} reply")
+    show("from the start to the first token", waits, "s")
+
+
+def saving(args: argparse.Namespace) -> None:
+    ratios = []
+    with (
+        tempfile.TemporaryDirectory() as cache,
+        serve(args, "--draft", "none", cache=cache) as (saver, _),
+        serve(args, "--draft", "none") as (other, _),
+    ):
+        for turn in range(args.rounds):
+            rates = {}
+            for url in (saver, other) if turn % 2 else (other, saver):
+                rates[url] = ask(url, request(colours(1000, turn))).rate
+                time.sleep(2)  # for what a server does when idle
+            ratios.append(rates[saver] / rates[other])
+    show("while saving", ratios, "times the speed")
+
+
 def main() -> None:
-    loads = {load.__name__: load for load in (stream, crowd, interrupt, schema, soak)}
+    loads = {load.__name__: load for load in (stream, crowd, interrupt, schema, soak, restart, saving)}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("model")
     parser.add_argument("loads", nargs="+", choices=loads)
