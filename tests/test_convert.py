@@ -25,7 +25,7 @@ closed. It did not occur to me that the road might be under water."""
 
 
 def files_under(folder):
-    return sorted(str(file.relative_to(folder)) for file in folder.rglob("*") if file.suffix != ".lock")
+    return sorted(str(file.relative_to(folder)) for file in folder.rglob("*"))
 
 
 def pull(weft, model, *args):
@@ -209,10 +209,12 @@ def test_a_conversion_that_is_stopped(weft, slow_model, number):
 def test_processes_that_convert_at_once_share_the_work(weft, tiny):
     expected, folder = reply(weft, tiny("llama")), pull(weft, tiny("llama"))
     shutil.rmtree(folder)
-    with open(f"{folder.parent}.lock") as lock:
+    with open(f"{folder.parent}.lock", "w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         processes = [weft.start("pull", tiny("llama")) for _ in range(3)]
         for process in processes:
             assert any(b"waiting for another process" in line for line in process.stderr)
     assert {(process.communicate()[0].decode(), process.returncode) for process in processes} == {(f"{folder}\n", 0)}
     assert list(folder.parent.iterdir()) == [folder] and reply(weft, tiny("llama")) == expected
+    weft("rm", tiny("llama"))
+    assert files_under(weft.home / "models") == []

@@ -52,3 +52,8 @@ bool lock_acquire(int *descriptor, const char *file, progress p, weft_error *err
 void lock_release(int descriptor) {
     if (descriptor >= 0) close(descriptor);
 }
+
+void lock_remove(int descriptor, const char *file) {
+    unlink(file);
+    lock_release(descriptor);
+}

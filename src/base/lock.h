@@ -9,3 +9,6 @@ bool lock_acquire(int *descriptor, const char *file, progress p, weft_error *err
 
 /* Accepts -1. */
 void lock_release(int descriptor);
+
+/* Deletes the file too. Only for one that no other program locks: a waiter has to notice that it is gone. */
+void lock_remove(int descriptor, const char *file);

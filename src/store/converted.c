@@ -153,9 +153,10 @@ static bool publish(const origin *from, const char *source, const char *aside, c
     return ok;
 }
 
+static path lock_file(const origin *from) { return path_format("%s.lock", model_folder(from).text); }
+
 static bool lock_model(int *lock, const origin *from, progress p, weft_error *err) {
-    return folder_create(models_folder().text, err) &&
-           lock_acquire(lock, path_format("%s.lock", model_folder(from).text).text, p, err);
+    return folder_create(models_folder().text, err) && lock_acquire(lock, lock_file(from).text, p, err);
 }
 
 bool converted_make(const origin *from, const char *source, const convert_options *options, path *folder,
@@ -166,7 +167,7 @@ bool converted_make(const origin *from, const char *source, const convert_option
     bool ok = converted_find(from, convert_form(options).text, folder) ||
               publish(from, source, path_format("%s/.partial", parent.text).text, folder->text, options, err);
     if (!ok) rmdir(parent.text); /* if it is empty */
-    lock_release(lock);
+    lock_remove(lock, lock_file(from).text);
     return ok;
 }
 
@@ -238,6 +239,6 @@ bool converted_remove(const origin *from, weft_error *err) {
     int lock;
     if (!lock_model(&lock, from, (progress){0}, err)) return false;
     bool ok = file_remove_tree(folder.text, err);
-    lock_release(lock);
+    lock_remove(lock, lock_file(from).text);
     return ok;
 }
