@@ -5,7 +5,7 @@ include(CMakePackageConfigHelpers)
 set(whole ${CMAKE_BINARY_DIR}/weft.o)
 set(archives $<TARGET_FILE:weft_library> $<TARGET_FILE:weft_core>)
 if(APPLE) # whose linker makes hidden symbols local by itself
-  add_custom_command(OUTPUT ${whole} DEPENDS weft_library weft_core
+  add_custom_command(OUTPUT ${whole} DEPENDS weft_library weft_core VERBATIM
                      COMMAND ${CMAKE_C_COMPILER} -r -nostdlib -Wl,-all_load ${archives} -o ${whole})
 else()
   add_custom_command(OUTPUT ${whole} DEPENDS weft_library weft_core VERBATIM

@@ -1,10 +1,10 @@
 #include "base/json.h"
 
 #include "base/file.h"
+#include "base/system.h"
 #include "base/utf8.h"
 
 #include <errno.h>
-#include <locale.h>
 #include <math.h>
 #include <stdlib.h>
 #include <string.h>

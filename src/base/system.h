@@ -3,7 +3,11 @@
 
 #include "base/common.h"
 
+#include <locale.h>
 #include <sys/stat.h>
+#ifdef __APPLE__
+#include <xlocale.h> /* where it keeps uselocale */
+#endif
 
 /* Seconds on a clock that never jumps. */
 double clock_seconds(void);

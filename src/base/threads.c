@@ -9,7 +9,7 @@
 #include <string.h>
 #include <time.h>
 
-enum { CACHE_LINE = 128, SPINS_BEFORE_YIELD = 512 };
+enum { CACHE_LINE = 128, SPINS_BEFORE_YIELD = 512, STACK_BYTES = 8 << 20 };
 static const double SECONDS_BEFORE_SLEEP = 0.005; /* longer than the gap between two passes */
 
 typedef struct {
@@ -151,7 +151,11 @@ bool thread_start(pthread_t *handle, void *(*run)(void *), void *argument) {
     sigset_t all, before;
     sigfillset(&all);
     pthread_sigmask(SIG_SETMASK, &all, &before);
-    bool started = pthread_create(handle, NULL, run, argument) == 0;
+    pthread_attr_t attributes;
+    pthread_attr_init(&attributes);
+    pthread_attr_setstacksize(&attributes, STACK_BYTES); /* macOS would give 512 KiB, and musl less */
+    bool started = pthread_create(handle, &attributes, run, argument) == 0;
+    pthread_attr_destroy(&attributes);
     pthread_sigmask(SIG_SETMASK, &before, NULL);
     return started;
 }

@@ -1,7 +1,7 @@
 /* Calling a builtin, and the smaller tables: tests, the methods of mappings, and global functions. */
+#include "base/system.h"
 #include "text/jinja_value.h"
 
-#include <locale.h>
 #include <time.h>
 
 const builtin *builtin_find(const builtin *table, marked name) {

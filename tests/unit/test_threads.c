@@ -47,6 +47,7 @@ static void idle_workers_sleep_and_wake(void **state) {
 
 static void the_default_follows_affinity(void **state) {
     (void)state;
+#ifdef __linux__
     cpu_set_t before, one;
     assert_int_equal(sched_getaffinity(0, sizeof before, &before), 0);
     CPU_ZERO(&one);
@@ -54,6 +55,9 @@ static void the_default_follows_affinity(void **state) {
     assert_int_equal(sched_setaffinity(0, sizeof one, &one), 0);
     assert_int_equal(system_cores(), 1);
     sched_setaffinity(0, sizeof before, &before);
+#else
+    skip();
+#endif
 }
 
 int main(void) {
