@@ -2,7 +2,8 @@
  *
  * A function that can fail returns false or NULL and fills `err`, which may be NULL. Nothing here exits or prints.
  * Structs that begin with `size` grow at their end in later releases: set `size` to sizeof the struct and zero the
- * rest, as `weft_load_options o = {.size = sizeof o};` does. Text is UTF-8. */
+ * rest, as `weft_load_options o = {.size = sizeof o};` does. The other structs never change. Enumerations may gain
+ * values, so take an unknown weft_status as a failure and an unknown weft_finish as an end. Text is UTF-8. */
 #ifndef WEFT_H
 #define WEFT_H
 

@@ -10,8 +10,8 @@ import scripted_model
 from test_library import shell
 
 PROGRAM = """
-import json, sys, weft
-with weft.Model(sys.argv[1], quant="none", cache_dir="none", context=100, kv="f16") as model:
+import json, pickle, sys, weft
+with weft.Model(sys.argv[1], quant="none", cache_dir="none", context=100, memory=10**9) as model:
     hi, tokens = [{"role": "user", "content": "hi"}], model.tokenize("ab é\\n")
     results = ["".join(model.chat(hi)), "".join(model.stream("\\n", weft.Sampling(stop="ye")))]
     results += [tokens, model.logits(tokens)]
@@ -21,6 +21,7 @@ with weft.Model(sys.argv[1], quant="none", cache_dir="none", context=100, kv="f1
     try:
         model.logits([1] * 100)
     except weft.Error as error:
+        error = pickle.loads(pickle.dumps(error))
         results.append([error.code, "context of 100" in str(error)])
 results.append("".join(unfinished))
 print(json.dumps(results))

@@ -83,6 +83,7 @@ def test_a_derived_direction_steers_and_keys_the_cache(weft, example, tmp_path):
     assert [reply["cached_tokens"] > 0 for reply in (plain, added, removed, again)] == [False, False, False, True]
     assert plain["tokens"] != added["tokens"] == again["tokens"]
     assert "FILE:SCALE" in weft.refusal("run", model, "a", "--steer", file, status=2)
+    assert "once" in weft.refusal("run", model, "a", *steers[1], *steers[2], status=2)
     assert "another model" in weft.refusal("run", model, "a", "--steer", f"{write_direction(file, 0, [1])}:1")
     assert "not zero" in weft.refusal("run", model, "a", "--steer", f"{write_direction(file, 0, [0] * 64)}:1")
 

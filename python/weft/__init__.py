@@ -26,11 +26,14 @@ class Error(Exception):
     """`code` is a weft_status of weft.h."""
 
     def __init__(self, code: int, message: str) -> None:
-        super().__init__(message)
+        super().__init__(code, message)  # both, so that it can be pickled
         self.code = code
 
+    def __str__(self) -> str:
+        return str(self.args[1])
 
-@dataclass(frozen=True)
+
+@dataclass(frozen=True, kw_only=True)
 class Sampling:
     """None leaves the model's own recommendation."""
 
@@ -75,13 +78,14 @@ class Model:
         kv: str = "f16",
         threads: int = 0,
         context: int = 0,
+        memory: int = 0,
         cache_dir: str | os.PathLike[str] | None = None,
         steer: str | None = None,
     ) -> None:
         self._lock, self._users, self._closed = threading.RLock(), 0, True
         texts = {"quant": quant, "device": device, "draft": draft, "kv": kv, "cache_dir": cache_dir, "steer": steer}
         encoded = {key: os.fsencode(text) for key, text in texts.items() if text}
-        options = LoadOptions(size=sizeof(LoadOptions), threads=threads, context=context, **encoded)
+        options = LoadOptions(size=sizeof(LoadOptions), threads=threads, context=context, memory=memory, **encoded)
         self._handle: int = _call(library.weft_model_load, os.fsencode(name), byref(options))
         self._closed = False
 

@@ -21,6 +21,7 @@ struct weft_model {
 };
 
 /* A caller's struct may be from an older release, and so shorter than ours. Both begin with their size. */
+bool struct_check(const void *theirs, weft_error *err);
 bool struct_import(void *ours, size_t size, const void *theirs, weft_error *err);
 void struct_export(void *theirs, const void *ours, size_t size);
 

@@ -8,10 +8,15 @@ const char *weft_version(void) { return WEFT_VERSION; }
 
 void weft_free(void *memory) { free(memory); }
 
-bool struct_import(void *ours, size_t size, const void *theirs, weft_error *err) {
+bool struct_check(const void *theirs, weft_error *err) {
     size_t their_size = *(const size_t *)theirs;
-    if (their_size < sizeof(size_t) || their_size > 4096)
-        return FAIL(err, WEFT_ERR_ARGUMENT, "set the options' `size` field to sizeof the struct");
+    return (their_size > sizeof(size_t) && their_size <= 4096) ||
+           FAIL(err, WEFT_ERR_ARGUMENT, "set the `size` field to sizeof the struct");
+}
+
+bool struct_import(void *ours, size_t size, const void *theirs, weft_error *err) {
+    if (!struct_check(theirs, err)) return false;
+    size_t their_size = *(const size_t *)theirs;
     for (size_t i = size; i < their_size; i++)
         if (((const char *)theirs)[i])
             return FAIL(err, WEFT_ERR_UNSUPPORTED,
@@ -22,6 +27,7 @@ bool struct_import(void *ours, size_t size, const void *theirs, weft_error *err)
 }
 
 void struct_export(void *theirs, const void *ours, size_t size) {
+    if (!struct_check(theirs, NULL)) return;
     size_t their_size = *(const size_t *)theirs;
     memset(theirs, 0, their_size);
     memcpy(theirs, ours, MIN(size, their_size));

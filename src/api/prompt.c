@@ -8,7 +8,10 @@
 bool weft_tokenize(const weft_model *m, const char *text, size_t length, unsigned flags, int32_t **tokens,
                    size_t *count, weft_error *err) {
     token_list list = {0};
-    return tokens_export(tokenizer_encode(m->tokenizer, text, length, flags, &list, err), &list, tokens, count, err);
+    bool ok = flags & ~(unsigned)(WEFT_TOKENIZE_MARKERS | WEFT_TOKENIZE_START)
+                  ? FAIL(err, WEFT_ERR_UNSUPPORTED, "a flag is newer than weft " WEFT_VERSION "; upgrade the library")
+                  : tokenizer_encode(m->tokenizer, text, length, flags, &list, err);
+    return tokens_export(ok, &list, tokens, count, err);
 }
 
 const char *weft_token_text(const weft_model *m, int32_t token, size_t *length) {

@@ -6,6 +6,7 @@
 
 enum { SHORTEST_MARKED = 64 }; /* a prompt without turns */
 _Static_assert((int)N_TURN_MARKS == MAX_MARKS, "the turns are the marks");
+_Static_assert((int)N_SOURCES <= WEFT_MAX_SOURCES, "more sources need a new field at the end of weft_update");
 
 struct weft_request {
     reply_rule rule;
@@ -96,6 +97,7 @@ static bool finish(weft_request *r, weft_update *news) {
 }
 
 bool weft_poll(weft_request *r, weft_update *update, weft_error *err) {
+    if (!struct_check(update, err)) return false;
     weft_update news;
     r->tokens.count = 0;
     bytes_truncate(&r->logprobs, 0);

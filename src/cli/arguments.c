@@ -104,6 +104,8 @@ static bool check_number(option_id id, const char *text, weft_error *err) {
 }
 
 static bool take_option(arguments *out, option_id id, const char *value, weft_error *err) {
+    /* Were the last to win, a later release could not add them up. */
+    if (id == OPTION_STEER && out->text[id]) return FAIL(err, WEFT_ERR_ARGUMENT, "give --steer only once");
     out->text[id] = value ? value : "";
     if (id == OPTION_STOP) {
         if (out->n_stops == MAX_OPTION_VALUES)

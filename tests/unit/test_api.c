@@ -131,6 +131,19 @@ static void threads_share_a_model_and_one_cancels_another(void **model) {
     assert_memory_not_equal(clients[0].reply.tokens, clients[1].reply.tokens, sizeof unwanted.tokens);
 }
 
+/* Programs that were built against release 0.1 depend on these. New fields go at the end. */
+static void fields_never_move(void **model) {
+    (void)model;
+    assert_int_equal(offsetof(weft_load_options, steer), 112);
+    assert_int_equal(offsetof(weft_model_info, expert_read_seconds), 112);
+    assert_int_equal(offsetof(weft_generate_options, guess_user), 136);
+    assert_int_equal(offsetof(weft_update, n_calls), 368);
+    assert_int_equal(sizeof(weft_error), 1028);
+    assert_int_equal(sizeof(weft_source_totals), 24);
+    assert_int_equal(sizeof(weft_logprob), 8);
+    assert_int_equal(sizeof(weft_tool_call), 16);
+}
+
 /* What lies beyond an older caller's struct is neither read nor written. */
 static void structs_may_be_older(void **model) {
     weft_model_info info = {.size = offsetof(weft_model_info, context), .context = -7};
@@ -144,6 +157,7 @@ static void structs_may_be_older(void **model) {
     options.size = offsetof(weft_generate_options, top_p), options.top_p = -7;
     weft_request *request = ask(*model, "Hi", &options);
     assert_non_null(request);
+    assert_false(weft_poll(request, &(weft_update){0}, NULL)); /* it could never learn of the end */
     weft_update update = {.size = offsetof(weft_update, tokens), .n_tokens = 7};
     while (update.finish == WEFT_RUNNING) assert_true(weft_poll(request, &update, NULL));
     assert_int_equal(update.finish, WEFT_FINISH_LENGTH);
@@ -179,12 +193,18 @@ static void structs_may_be_newer(void **model) {
     assert_int_equal(err.code, WEFT_ERR_UNSUPPORTED);
     assert_null(weft_model_load(MODEL, &(weft_load_options){0}, &err));
     assert_int_equal(err.code, WEFT_ERR_ARGUMENT);
+
+    int32_t *tokens;
+    size_t count;
+    assert_false(weft_tokenize(*model, "a", 1, 4, &tokens, &count, &err));
+    assert_int_equal(err.code, WEFT_ERR_UNSUPPORTED);
 }
 
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(a_chat_is_its_template_and_text_stays_text),
         cmocka_unit_test(threads_share_a_model_and_one_cancels_another),
+        cmocka_unit_test(fields_never_move),
         cmocka_unit_test(structs_may_be_older),
         cmocka_unit_test(structs_may_be_newer),
     };
