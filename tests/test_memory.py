@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import tiny_models
 import wide_deepseek
+from serving import serve
 
 IDS = tiny_models.random_integers("memory", 40, 1000).tolist()
 
@@ -34,6 +35,17 @@ def test_the_same_reply_within_the_limit(weft, many_experts):
     assert cached["tokens"] == whole["tokens"] and "expert_hit_rate" not in whole
     assert 0.05 < cached["expert_hit_rate"] < 0.95 and cached["expert_read_gb_s"] > 0
     assert cached["peak_memory_bytes"] < whole["peak_memory_bytes"] - 20e6
+
+
+@pytest.mark.threads
+def test_the_server_logs_each_requests_hit_rate(weft, many_experts):
+    limit = least_memory(weft, many_experts, "--ctx", 256) + 30
+    options = ("--ctx", 256, "--device", "cpu", "--draft", "none", "--memory", f"{limit}MB")
+    with serve(weft, many_experts, *options) as server:
+        for _ in range(2):
+            server.post("/v1/completions", {"prompt": [5], "max_tokens": 1})
+        assert "| experts 0% cached, the rest at " in server.next_line(" 200 ")
+        assert "| experts 100% cached" in server.next_line(" 200 ")
 
 
 @pytest.mark.parametrize(

@@ -94,6 +94,7 @@ def test_one_log_line_and_the_metrics(server):
     assert (
         re.search(rf"{CHAT} 200 \| prompt \d+, \d+ cached, .* \| reply 2, [\d.]+ tok/s", line) and "secret" not in line
     )
+    assert "experts" not in line
     server.wait_until_idle()
     after = server.metric("generated_tokens_total"), server.metric("first_token_seconds_count")
     assert after == (before[0] + 2, before[1] + 1)

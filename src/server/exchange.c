@@ -232,9 +232,11 @@ exchange *exchange_new(service *s, const dialect *d) {
                                               : THINK_OFF,
                     .n_repeats = 1,
                     .options = s->options.defaults,
+                    .before.size = sizeof x->before,
                     .id = new_identifier(d->id_prefix),
                     .created = (size_t)(calendar_nanoseconds() / 1000000000),
                     .arrived = clock_seconds()};
+    weft_model_describe(s->model, &x->before);
     if (!s->options.fixed_seed) x->options.seed = system_random();
     return x;
 }
@@ -251,7 +253,19 @@ static void write_tokens(bytes *line, const exchange *x, const char *label, size
     bytes_free(&text);
 }
 
-static double rate(size_t amount, double over) { return over > 0 ? (double)amount / over : 0; }
+static double rate(uint64_t amount, double over) { return over > 0 ? (double)amount / over : 0; }
+
+/* Of all passes while the request lasted, since requests share them. */
+static void write_experts(bytes *line, const exchange *x) {
+    weft_model_info now = {.size = sizeof now};
+    weft_model_describe(x->service->model, &now);
+    const weft_model_info *before = &x->before;
+    if (now.expert_uses == before->expert_uses) return;
+    double missed = rate(now.expert_misses - before->expert_misses, (double)(now.expert_uses - before->expert_uses));
+    double read =
+        rate(now.expert_read_bytes - before->expert_read_bytes, now.expert_read_seconds - before->expert_read_seconds);
+    bytes_printf(line, " | experts %.0f%% cached, the rest at %.1f GB/s", 100 * (1 - missed), read / 1e9);
+}
 
 static void write_figures(bytes *line, const exchange *x) {
     static const char *const finishes[] = {"left", "end", "stop", "length", "context", "left"};
@@ -263,6 +277,7 @@ static void write_figures(bytes *line, const exchange *x) {
         u->prompt, u->cached, rate(u->computed, u->prefill_seconds), x->first_token_seconds, u->output,
         rate(u->decoded, u->decode_seconds), rate(u->decoded, (double)u->passes),
         x->update.n_calls ? "tool call" : finishes[x->update.finish]);
+    write_experts(line, x);
     if (parted && u->computed >= NOTABLE_MISS) {
         bytes_printf(line, " | leaves an earlier prompt at token %zu", parted);
         if (x->service->options.log_prompts) write_tokens(line, x, "there", parted, parted + SHOWN_TOKENS);

@@ -69,6 +69,7 @@ struct exchange {
     bool begun, done, counted;
     double arrived, last_sent, first_token_seconds;
     usage usage;
+    weft_model_info before; /* for its totals of experts */
 
     /* The choice that is being generated. */
     size_t choice;
