@@ -47,6 +47,20 @@ def write_model(folder, syntax="tagged", template=None):
     return folder
 
 
+def write_deepseek(folder):
+    """It has no template, as the published one has none. Its markers but the first two are no control tokens."""
+    config = tiny_models.deepseek4_config([4], head_dim=128, n_routed_experts=3, max_position_embeddings=1 << 20)
+    tiny_models.write_model(folder, "scripted", tiny_models.Model(config))
+    ends = ("<｜begin▁of▁sentence｜>", "<｜end▁of▁sentence｜>")
+    markers = (*ends, "<｜User｜>", "<｜Assistant｜>", "<think>", "</think>", "｜DSML｜", "\n\n")
+    tokenizer = scripted_model.reasoning_tokenizer(markers)[0]
+    for token in tokenizer["added_tokens"]:
+        token["special"] |= token["content"] in ends
+    tiny_models.write_json(folder / "tokenizer.json", tokenizer)
+    tiny_models.write_json(folder / "tokenizer_config.json", {"eos_token": ends[1]})
+    return folder
+
+
 def tool(name, required=(), **properties):
     parameters = {"type": "object", "properties": properties, "required": list(required)}
     return {"type": "function", "function": {"name": name, "parameters": parameters}}
@@ -129,7 +143,8 @@ class ScriptedServer(Server):
 
 @contextlib.contextmanager
 def scripted_server(folder, syntax="tagged", template=None, context=1 << 17):
-    model, script = write_model(folder / "model", syntax, template), folder / "script.json"
+    model = write_deepseek(folder / "model") if syntax == "dsml" else write_model(folder / "model", syntax, template)
+    script = folder / "script.json"
     command = [PROGRAM.with_name("scripted_server"), model, script, str(context)]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as process:
         try:

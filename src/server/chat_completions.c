@@ -47,8 +47,11 @@ static void read_tools(exchange *x) {
 
 static void read_template_variables(exchange *x) {
     const json *variables = x->talk.variables = optional(x, x->body, "chat_template_kwargs", JSON_OBJECT);
-    if (optional(x, variables, "enable_thinking", JSON_TRUE))
-        x->talk.thinking = read_flag(x, variables, "enable_thinking", true) ? THINK_ON : THINK_OFF;
+    /* DeepSeek's clients use the shorter name. */
+    const json *think = optional(x, variables, "enable_thinking", JSON_TRUE);
+    if (!think) think = json_get(variables, "thinking");
+    if (json_is(think, JSON_TRUE)) x->talk.thinking = THINK_ON;
+    if (json_is(think, JSON_FALSE)) x->talk.thinking = THINK_OFF;
 }
 
 static void read_request(exchange *x) {

@@ -15,6 +15,7 @@ bool reply_reader_init(reply_reader *r, const tokenizer *t, const weft_generate_
         if (!is_marker && !tokenizer_is_special(t, prompt[i])) continue;
         r->part = prompt[i] == r->open ? REASONING : ANSWER;
         r->may_reason = !is_marker;
+        r->skip_newlines = is_marker && i + 1 == count;
     }
     return text_stream_init(&r->streams[ANSWER], options->stop, options->n_stop, err) &&
            text_stream_init(&r->streams[REASONING], NULL, 0, err);
@@ -33,19 +34,27 @@ const char *reply_reader_piece(const reply_reader *r, int32_t token, size_t *len
     return piece;
 }
 
-static void pass_on(reply_reader *r, reply_part part) {
-    const char *text = bytes_text(&r->piece);
-    /* A model that calls tools has one token for each of these. */
-    bool opens_call = r->answer.tools && (strstr(text, "<tool_call>") || strstr(text, "DSML"));
-    if (part == ANSWER) call_reader_push(&r->answer, text, r->piece.length, &r->text[ANSWER]);
-    else bytes_append(r->doubtful.length || opens_call ? &r->doubtful : &r->text[REASONING], text, r->piece.length);
-    r->text[part].failed |= r->piece.failed || r->doubtful.failed;
-    bytes_truncate(&r->piece, 0);
-}
-
 static void end_doubt(reply_reader *r) {
     bytes_append(&r->text[REASONING], bytes_text(&r->doubtful), r->doubtful.length);
     bytes_truncate(&r->doubtful, 0);
+}
+
+/* A model that calls tools has one token for each of these openers, but DSML's bracket comes before its token. */
+static void add_reasoning(reply_reader *r) {
+    bytes_append(&r->doubtful, bytes_text(&r->piece), r->piece.length);
+    const char *text = bytes_text(&r->doubtful);
+    if (r->answer.tools && (strstr(text, "<tool_call>") || strstr(text, "DSML"))) return;
+    bool holds_bracket = r->answer.tools && r->doubtful.length && text[r->doubtful.length - 1] == '<';
+    bytes_truncate(&r->doubtful, r->doubtful.length - holds_bracket);
+    end_doubt(r);
+    if (holds_bracket) bytes_append_text(&r->doubtful, "<");
+}
+
+static void pass_on(reply_reader *r, reply_part part) {
+    if (part == ANSWER) call_reader_push(&r->answer, bytes_text(&r->piece), r->piece.length, &r->text[ANSWER]);
+    else add_reasoning(r);
+    r->text[part].failed |= r->piece.failed || r->doubtful.failed;
+    bytes_truncate(&r->piece, 0);
 }
 
 bool reply_reader_push(reply_reader *r, int32_t token) {
@@ -69,7 +78,6 @@ bool reply_reader_push(reply_reader *r, int32_t token) {
 static void take_calls_from_reasoning(reply_reader *r) {
     call_reader trial = {r->answer.tools};
     bytes rest = {0};
-    if (starts_with(r->doubtful.data, "｜")) call_reader_push(&trial, "<", 1, &rest); /* that token has gone out */
     call_reader_push(&trial, r->doubtful.data, r->doubtful.length, &rest);
     call_reader_finish(&trial, true, &rest);
     if (trial.after_call) {
