@@ -101,7 +101,7 @@ sanitize:
 	@$(call compile,$(BUILD)/asan,-DWEFT_TESTS=ON -DWEFT_SANITIZE=address$(COMMA)undefined)
 	@$(call ctest,$(BUILD)/asan)
 	@$(call pytest,$(BUILD)/asan,-m 'not real_model and not heavy')
-	@$(call compile,$(BUILD)/tsan,-DWEFT_TESTS=ON -DWEFT_VECTORS=OFF -DWEFT_SANITIZE=thread)
+	@$(call compile,$(BUILD)/tsan,-DWEFT_TESTS=ON -DWEFT_SANITIZE=thread)
 	@$(call ctest,$(BUILD)/tsan,-L threads)
 	@$(call pytest,$(BUILD)/tsan,-m threads)
 COMMA = ,

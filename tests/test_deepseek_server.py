@@ -53,7 +53,8 @@ def test_a_tool_loop_in_responses(server, gpt, streamed):
     server.say(TURN)
     items = respond(gpt, streamed, input="hi", **fields).output
     assert [json.loads(call.arguments) for call in items[2:]] == BOTH
-    results = [{"type": "function_call_output", "call_id": c.call_id, "output": str(i)} for i, c in enumerate(items[2:])]
+    calls = enumerate(items[2:])
+    results = [{"type": "function_call_output", "call_id": call.call_id, "output": str(i)} for i, call in calls]
     server.say(f"so</think>done{END}")
     history = [user("hi"), *(item.model_dump(exclude_none=True) for item in items), *results]
     assert respond(gpt, streamed, input=history, **fields).output_text == "done" and server.prompt().endswith(HISTORY)
