@@ -82,14 +82,15 @@ def test_other_weights_and_numerics_do_not_share(weft, own):
     assert run(weft, model, prose(1, 400))["cached_tokens"] == 0
 
 
-def flip(file, choice):
+def flip(file, choice, part):
     data = bytearray(file.read_bytes())
-    data[choice.choice([choice.randrange(48), choice.randrange(len(data))])] ^= 1 << choice.randrange(8)
+    data[choice.choice(range(len(data))[part])] ^= 1 << choice.randrange(8)
     file.write_bytes(data)
 
 
 DAMAGE = {
-    "flipped": flip,
+    "header": lambda file, choice: flip(file, choice, slice(48)),
+    "state": lambda file, choice: flip(file, choice, slice(48, None)),
     "cut": lambda file, choice: os.truncate(file, choice.randrange(file.stat().st_size)),
     "gone": lambda file, _: file.unlink(),
     "swapped": lambda file, choice: shutil.copy(choice.choice([f for f in records(file.parent) if f != file]), file),
