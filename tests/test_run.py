@@ -203,6 +203,7 @@ def test_help(weft):
     assert weft("help", "run").stdout == weft("run", "--help").stdout
     assert weft(check=False).returncode == 2 and "unknown command" in weft.refusal("chat", status=2)
     assert weft("--version").stdout.startswith("weft ")
+    assert "--port" in weft.refusal("bench", "model", "--port", 1, status=2)
 
 
 def test_without_a_model_it_suggests_some_that_fit(weft):

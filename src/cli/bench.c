@@ -358,5 +358,5 @@ const command bench_command = {"bench",
                                "MODEL may be a config.json, which gives random weights of that shape.",
                                1,
                                1,
-                               LOAD_OPTIONS | OPTION_RANGE(OPTION_DEPTH, OPTION_JSON),
+                               LOAD_OPTIONS | OPTION_RANGE(OPTION_DEPTH, OPTION_ROUNDS) | OPTION_BIT(OPTION_JSON),
                                run};
