@@ -25,7 +25,7 @@ from typing import Any
 FIGURES = {"first_token_ms": "First token, ms", "prefill_tok_s": "Prefill, tok/s", "decode_tok_s": "Decode, tok/s"}
 TEMPLATE_TOKENS = 16  # what precedes the number may be cached
 SECONDS_OF_SILENCE = 600
-COLOURS = "#5b9bd5", "#ed9b55", "#70b670", "#b58ad0"
+COLOURS = "#5b9bd5", "#ed9b55", "#70b670", "#b58ad0", "#999999", "#d9707a"
 
 Prompt = dict[str, Any]
 Spread = dict[str, float]
@@ -178,7 +178,9 @@ def find_differences(samples: dict[str, list[Sample]]) -> Iterator[str]:
 
 
 def cell(spread: Spread | None) -> str:
-    return "{median:.1f} ({low:.1f} to {high:.1f})".format_map(spread) if spread else "not measured"
+    if not spread:
+        return "not measured"
+    return ("{median:.1f}" + " ({low:.1f} to {high:.1f})" * (spread["low"] < spread["high"])).format_map(spread)
 
 
 def table(summary: Summary) -> str:
@@ -197,7 +199,8 @@ def chart(summary: Summary) -> str:
             y += 24
             parts.append(f'<text x="10" y="{y}">{html.escape(name)}</text>')
             middle, low, high = (scale * (figures[key] or {}).get(part, 0) for part in ("median", "low", "high"))
-            parts.append(f'<rect x="{left}" y="{y - 14}" width="{middle:.1f}" height="18" fill="{COLOURS[i % 4]}"/>')
+            colour = COLOURS[i % len(COLOURS)]
+            parts.append(f'<rect x="{left}" y="{y - 14}" width="{middle:.1f}" height="18" fill="{colour}"/>')
             parts.append(f'<path d="M{left + low:.1f} {y - 5}H{left + high:.1f}" stroke="black"/>')
             parts.append(f'<text x="{left + high + 8:.1f}" y="{y}">{cell(figures[key])}</text>')
     size = f'width="{left + reach + 220}" height="{y + 20}"'
