@@ -110,7 +110,7 @@ fuzz: export ASAN_OPTIONS = allocator_may_return_null=1
 fuzz:
 	@$(PACKAGES) install build test fuzz
 	@$(test_venv)
-	@$(call compile,$(BUILD)/fuzz,-DCMAKE_C_COMPILER=clang -DWEFT_VECTORS=OFF -DWEFT_SANITIZE=fuzzer-no-link$(COMMA)address$(COMMA)undefined,--target fuzz)
+	@$(call compile,$(BUILD)/fuzz,-DCMAKE_C_COMPILER=clang -DWEFT_VECTORS=OFF -DWEFT_SANITIZE=fuzzer-no-link$(COMMA)address$(COMMA)undefined,--target fuzz weft weft_static)
 	@$(call pytest,$(BUILD)/fuzz,tests/check_fuzz.py)
 
 lint:

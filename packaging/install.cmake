@@ -1,5 +1,6 @@
 # The libraries that others link, which export only weft_*, and what `make install` and a wheel hold.
 include(GNUInstallDirs)
+include(CheckLinkerFlag)
 include(CMakePackageConfigHelpers)
 
 set(whole ${CMAKE_BINARY_DIR}/weft.o)
@@ -8,8 +9,11 @@ if(APPLE) # whose linker makes hidden symbols local by itself
   add_custom_command(OUTPUT ${whole} DEPENDS weft_library weft_core VERBATIM
                      COMMAND ${CMAKE_C_COMPILER} -r -nostdlib -Wl,-all_load ${archives} -o ${whole})
 else()
-  add_custom_command(OUTPUT ${whole} DEPENDS weft_library weft_core VERBATIM
-                     COMMAND ${CMAKE_LINKER} -r --force-group-allocation --whole-archive ${archives} -o ${whole}
+  # C++ code's section groups must not be merged with a program's own once their symbols are local. Older lld cannot.
+  check_linker_flag(C -Wl,--force-group-allocation LINKER_DISSOLVES_GROUPS)
+  add_custom_command(OUTPUT ${whole} DEPENDS weft_library weft_core VERBATIM COMMAND_EXPAND_LISTS
+                     COMMAND ${CMAKE_C_COMPILER} -r -nostdlib -Wl,--whole-archive ${archives} -o ${whole}
+                             $<$<BOOL:${LINKER_DISSOLVES_GROUPS}>:-Wl,--force-group-allocation>
                      COMMAND ${CMAKE_OBJCOPY} --wildcard --keep-global-symbol=weft_* ${whole})
 endif()
 add_custom_target(weft_whole DEPENDS ${whole})
