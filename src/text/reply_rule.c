@@ -170,9 +170,10 @@ static weft_finish advance(constraint *self, int32_t token) {
 static bool read_schema(reply_rule *r, const char *text, weft_error *err) {
     arena memory = {0};
     const json *description = json_parse(&memory, text, strlen(text), err);
-    r->schema = description ? schema_compile(description, err) : NULL;
+    if (description) r->schema = schema_compile(description, err);
+    else error_prefix(err, "the schema");
     arena_free(&memory);
-    if (!r->schema) return FAIL_IN(err, "the schema");
+    if (!r->schema) return false;
     r->stage = JSON_ANSWER;
     return (r->walk = schema_walk_new(r->schema, err));
 }
