@@ -13,6 +13,7 @@
 
 #include <stdio.h>
 #include <stdlib.h>
+#include <xxhash.h>
 
 #define REQUIRE(condition) ((condition) ? (void)0 : (fprintf(stderr, "failed: %s\n", #condition), abort()))
 
@@ -114,14 +115,18 @@ static void overwrite(const char *name, const char *data, size_t size) {
     REQUIRE(file && fwrite(data, 1, size, file) == size && fclose(file) == 0);
 }
 
-/* Whatever happens to a record and to the ledger, a record that is read is the one that was written. */
+/* Whatever happens to a record and to the ledger, a record that is read is the one that was written, or another with
+ * its own checksum, which the fuzzer learns from comparisons. */
 static void fuzz_cache(arena *memory, const char *data, size_t size) {
+    enum { CHECKSUM_AT = 24 };
     (void)memory;
     record_store *disk = shared.model->disk;
     char written[64] = "a record", read[sizeof written];
     REQUIRE(disk->put(disk, (record_key){0}, written, sizeof written, calendar_nanoseconds()));
     overwrite("00000000000000000000000000000000.kv", data, size), overwrite("weft-ledger", data, size);
-    REQUIRE(!disk->get(disk, (record_key){0}, read, sizeof read) || !memcmp(read, written, sizeof read));
+    if (!disk->get(disk, (record_key){0}, read, sizeof read) || !memcmp(read, written, sizeof read)) return;
+    uint64_t checksum = XXH3_64bits(read, sizeof read);
+    REQUIRE(size >= CHECKSUM_AT + sizeof checksum && !memcmp(data + CHECKSUM_AT, &checksum, sizeof checksum));
 }
 
 /* The first byte picks the dialect. No request gets a 5xx, and a whole reply is JSON. */
