@@ -86,7 +86,7 @@ endif()
 # These need no packages, so that they run on any machine with a card.
 enable_testing()
 if(WEFT_TESTS OR WEFT_CORE_ONLY)
-  set(card_tests device exactness speculation engine)
+  set(card_tests device exactness speculation engine split)
 endif()
 foreach(name ${card_tests})
   add_executable(cuda_${name} tests/unit/test_${name}.c)

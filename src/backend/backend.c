@@ -23,16 +23,3 @@ backend *backend_open(const char *device, int threads, weft_error *err) {
     backend *b = strcmp(device, "cuda") == 0 ? cuda_open(err) : cpu_open(threads, err);
     return b && trace_is_on() ? backend_traced(b, err) : b;
 }
-
-bool backend_check_feature(const backend *b, int wanted, weft_error *err) {
-    static const char *const names[N_FEATURES] = {[FEATURE_LATENT_ATTENTION] = "DeepSeek V4's attention",
-                                                  [FEATURE_STREAMS] = "hyper-connections",
-                                                  [FEATURE_ROOT_SCORES] = "DeepSeek V4's routing",
-                                                  [FEATURE_Q8_CACHE] = "a cache in q8",
-                                                  [FEATURE_EXPERT_CACHE] = "a model larger than memory"};
-    _Static_assert(N_FEATURES <= 64, "a bit for each");
-    bool type = wanted < N_WEIGHT_TYPES;
-    return !(b->lacks & feature_bit(wanted)) ||
-           FAIL(err, WEFT_ERR_DEVICE, "weft cannot yet run %s%s on %s; use --device cpu",
-                type ? "weights of type " : "", type ? weight_formats[wanted].name : names[wanted], b->name);
-}

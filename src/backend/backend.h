@@ -6,18 +6,6 @@
 
 typedef struct backend backend;
 
-/* What not every backend has. A weight type is the feature of its own number. */
-typedef enum {
-    FEATURE_LATENT_ATTENTION = N_WEIGHT_TYPES,
-    FEATURE_STREAMS,
-    FEATURE_ROOT_SCORES, /* the fields of op_experts from total_weight on */
-    FEATURE_Q8_CACHE,
-    FEATURE_EXPERT_CACHE,
-    N_FEATURES,
-} feature;
-
-static inline uint64_t feature_bit(int wanted) { return (uint64_t)1 << wanted; }
-
 /* Room for some of a model's routed experts. The others stay in the files into whose mappings they were placed. */
 typedef struct {
     const mapping *files;
@@ -46,8 +34,9 @@ struct backend {
     tuning tuning;
     float free_rows;   /* roughly, the rows that it can multiply in the time of reading the weights */
     bool lazy_memory;  /* a buffer costs nothing until it is used */
-    uint64_t lacks;    /* a bit for each feature */
     backend *untraced; /* the table as it was, if backend_traced has wrapped it */
+    backend *host;     /* these two are backend_with_host's */
+    struct split *split;
 
     /* Releases every buffer too. */
     void (*destroy)(backend *b);
@@ -56,7 +45,8 @@ struct backend {
     /* Accepts NULL. */
     void (*release)(backend *b, buffer *memory);
     /* Sets m->data to these weights, and may change m->by_rows. `data` must outlive the backend, which may borrow it.
-     * A pass reads all of a `dense` matrix, which is then worth a copy in a better order. */
+     * A pass reads all of a `dense` matrix, which is then worth a copy in a better order. FP4 that lies by rows
+     * comes with its block_scales in the same memory as `data`. */
     bool (*place)(backend *b, matrix *m, const void *data, bool dense);
     /* Enqueued like an operation, but `data` is free to change on return. */
     void (*write)(backend *b, buffer *to, const void *data, uint64_t size);
@@ -65,7 +55,8 @@ struct backend {
     uint64_t (*available_memory)(backend *b);
     /* Reads the buffer once as fast as the device can, for the roofline. Returns the seconds taken. */
     double (*time_reading)(backend *b, buffer *from, uint64_t size);
-    /* Replaces the expert cache; with no slots there is none. If a file cannot be read later, every `read` fails. */
+    /* Replaces the expert cache; with no slots there is none. If a file cannot be read later, every `read` fails.
+     * NULL if the backend cannot have one. */
     bool (*cache_experts)(backend *b, const expert_cache_plan *plan, weft_error *err);
     /* While there is one, any thread may call this. */
     expert_totals (*count_experts)(backend *b);
@@ -81,8 +72,9 @@ bool backend_check_name(const char *device, weft_error *err);
 /* `device` is "cpu" or "cuda". 0 threads means one for each usable core. */
 backend *backend_open(const char *device, int threads, weft_error *err);
 
-/* Which that calls while a trace is on. Returns `b`, or destroys it and fails. */
-backend *backend_traced(backend *b, weft_error *err);
+/* Lets the card have matrices that are `on_host`, for op_multiply, op_gated and routed experts. Takes over both
+ * backends, and returns the card or fails. `host` is the CPU, or NULL if that failed to open. */
+backend *backend_with_host(backend *card, backend *host, weft_error *err);
 
-/* Fails with WEFT_ERR_DEVICE, naming the feature, if the backend lacks it. */
-bool backend_check_feature(const backend *b, int wanted, weft_error *err);
+/* What backend_open calls while a trace is on. Returns `b`, or destroys it and fails. */
+backend *backend_traced(backend *b, weft_error *err);

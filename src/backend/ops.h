@@ -9,6 +9,13 @@
 
 #include "quant/weights.h"
 
+/* What a card's kernels may call too. */
+#ifdef __CUDACC__
+#define ANYWHERE static inline __host__ __device__
+#else
+#define ANYWHERE static inline
+#endif
+
 /* An address in a backend's memory. Only the backend may look behind it. */
 typedef struct buffer buffer;
 
@@ -36,6 +43,7 @@ typedef struct {
     weight_type type;
     int32_t rows, cols; /* outputs, inputs */
     bool by_rows;       /* an integer type that lies row by row, as in a GGUF file, and not in panels */
+    bool on_host;       /* see backend_with_host */
     buffer *data;
     buffer
         *block_scales; /* of F8: a float for each block of FP8_BLOCK rows and columns; of FP4: its blocks' last bytes */
@@ -54,9 +62,9 @@ static inline uint64_t matrix_bytes(const matrix *m) {
 /* Inputs made ready for matrices of any type. */
 typedef struct {
     int32_t n_rows, cols;
-    buffer *floats; /* [n_rows][cols] */
-    buffer
-        *rounded; /* int8 groups in the backend's own order, of at most rounded_bytes(); NULL if no matrix needs it */
+    buffer *floats;         /* [n_rows][cols] */
+    buffer *rounded;        /* int8 in the backend's own order, of at most rounded_bytes(); NULL if nothing needs it */
+    buffer *channel_scales; /* for that, padded to whole groups; NULL for no scales and no transform */
 } activations;
 
 static inline uint64_t rounded_bytes(int n_rows, int cols) {
@@ -123,7 +131,6 @@ typedef struct {
     buffer *norm;        /* [cols]; with NULL there is no norm, and out.floats must be `in` */
     buffer *norm_bias;   /* may be NULL */
     float epsilon;
-    buffer *channel_scales; /* padded to whole groups; NULL for no scales and no transform */
     activations out;
 } op_prepare;
 
@@ -134,7 +141,12 @@ typedef struct {
     bool add;
     matrix matrices[MAX_PRODUCTS];
     buffer *out[MAX_PRODUCTS];
+    /* If set, a matrix is cut into so many bands of whole FP8_BLOCKs of rows, and `in` into as many runs of rows. Each
+     * band takes its own run, so `out` has only the rows of one. */
+    int32_t n_bands;
 } op_multiply;
+
+ANYWHERE int multiply_rows(const activations *in, int n_bands) { return in->n_rows / MAX(n_bands, 1); }
 
 /* out = silu(gate * in) * (up * in), or if `up` has no rows, gelu(gate * in) */
 typedef struct {
@@ -268,11 +280,17 @@ typedef struct {
     buffer *guesses; /* LATENT_NODE_BYTES for each, until the commit */
 } latent_layer;
 
-static inline int latent_overlap(const latent_layer *l) { return l->ratio == INDEXED_RATIO ? 2 : 1; }
-static inline int latent_channels(const latent_layer *l, int pool) { return latent_overlap(l) * l->pools[pool].width; }
+ANYWHERE int latent_overlap(const latent_layer *l) { return l->ratio == INDEXED_RATIO ? 2 : 1; }
+ANYWHERE int latent_channels(const latent_layer *l, int pool) { return latent_overlap(l) * l->pools[pool].width; }
 /* The tokens that one row is pooled from. */
-static inline int latent_reach(const latent_layer *l) { return latent_overlap(l) * l->ratio; }
-static inline int latent_page_rows(const latent_layer *l) { return l->ratio ? CEIL_DIV(PAGE_TOKENS, l->ratio) : 0; }
+ANYWHERE int latent_reach(const latent_layer *l) { return latent_overlap(l) * l->ratio; }
+ANYWHERE int latent_page_rows(const latent_layer *l) { return l->ratio ? CEIL_DIV(PAGE_TOKENS, l->ratio) : 0; }
+ANYWHERE bool ends_group(const latent_layer *l, int position) { return l->ratio && (position + 1) % l->ratio == 0; }
+ANYWHERE int groups_seen(const latent_layer *l, int position) { return l->ratio ? (position + 1) / l->ratio : 0; }
+
+ANYWHERE bool must_choose(const latent_layer *l, int position) {
+    return l->ratio == INDEXED_RATIO && groups_seen(l, position) > l->index_top;
+}
 
 static inline uint64_t latent_page_bytes(const latent_layer *l) {
     return sizeof(uint16_t) * (uint64_t)(latent_page_rows(l) * (l->pools[POOL_ROWS].width + l->pools[POOL_KEYS].width));
@@ -294,7 +312,8 @@ typedef struct {
     op_multiply index_queries; /* need not be run while no row has more than index_top to choose from */
     buffer *index_weights;     /* [rows][index_heads] */
     int32_t n_groups;
-    buffer *out; /* [n_groups][rows][n_heads / n_groups][head_dim] */
+    int32_t context; /* no committed token lies beyond it */
+    buffer *out;     /* [n_groups][rows][n_heads / n_groups][head_dim] */
 } op_latent;
 
 /* Makes guesses of the last pass part of the state. */
@@ -334,21 +353,24 @@ typedef struct {
     activations in;
     buffer *router_logits;               /* [rows][n_experts]; the weights are their softmax */
     bool renormalize;                    /* the softmax is over the chosen alone */
-    buffer *shared_logits;               /* [rows], whose sigmoid weighs the shared expert; NULL if there is none */
+    bool shared;                         /* there is such an expert */
+    buffer *shared_logits;               /* [rows], whose sigmoid weighs it; NULL for a weight of 1 */
     buffer *experts;                     /* expert[n_experts], then the shared one */
     int32_t n_experts, n_chosen, widest; /* of the experts */
     bool only_q4;
     buffer *work; /* of expert_work_bytes() */
     buffer *out;
-    bool cached; /* the routed experts come through the backend's expert cache */
+    bool cached;  /* the routed experts come through the backend's expert cache */
+    bool on_host; /* as their matrices are */
 
     /* With a `total_weight`, an expert's score is sqrt(softplus(logit)) instead. The weights are the chosen ones'
-     * scores, scaled to that sum, and a shared expert has the weight 1. */
+     * scores, scaled to that sum. */
     float total_weight;
     buffer *choice_bias;   /* [n_experts], added to the scores for choosing alone */
-    buffer *token_choices; /* or, in place of choosing, int32[token][n_chosen] */
-    buffer *rows;          /* batch_row, for their tokens */
-    float limit;           /* as in op_gated */
+    buffer *token_choices; /* or, in place of choosing, int32[n_tokens][n_chosen] */
+    int32_t n_tokens;
+    buffer *rows; /* batch_row, for their tokens */
+    float limit;  /* as in op_gated */
 } op_experts;
 
 enum { DISK_BLOCK = 4096 };
@@ -387,9 +409,8 @@ typedef struct {
 } op_sum_squares;
 
 /* clang-format off */
-#define FOR_EACH_BASIC_OP(X) \
+#define FOR_EACH_OP(X) \
     X(embed) X(angles) X(prepare) X(multiply) X(gated) X(refine) X(top) X(gather) X(attend) X(move_slots) X(delta) \
-    X(delta_commit) X(experts) X(copy) X(move_rows) X(sum_squares)
-/* A backend may lack the others, and then says so in its `lacks`. */
-#define FOR_EACH_OP(X) FOR_EACH_BASIC_OP(X) X(latent) X(latent_commit) X(mix_streams) X(update_streams)
+    X(delta_commit) X(latent) X(latent_commit) X(mix_streams) X(update_streams) X(experts) X(copy) X(move_rows) \
+    X(sum_squares)
 /* clang-format on */

@@ -42,7 +42,7 @@ static uint64_t experts_bytes(backend *b, const op_experts *op) {
     expert e;
     if (!peek(b, &e, op->experts, sizeof e)) return 0;
     double used = op->n_experts * (1 - pow(1 - (double)op->n_chosen / op->n_experts, op->in.n_rows));
-    used += op->shared_logits || op->total_weight != 0;
+    used += op->shared;
     return (uint64_t)(used * (double)(matrix_bytes(&e.gate) + matrix_bytes(&e.up) + matrix_bytes(&e.down)));
 }
 

@@ -1,13 +1,13 @@
 #include "model/loader.h"
 
 activations projection_prepare(model *m, const projection *p, buffer *in, buffer *chosen_rows, int n_rows) {
-    activations out = {n_rows, p->cols, p->norm ? m->scratch.normed : in, p->rounded ? m->scratch.rounded : NULL};
+    activations out = {n_rows, p->cols, p->norm ? m->scratch.normed : in, p->rounded ? m->scratch.rounded : NULL,
+                       p->channel_scales};
     m->backend->prepare(m->backend, &(op_prepare){.in = in,
                                                   .chosen_rows = chosen_rows,
                                                   .norm = p->norm,
                                                   .norm_bias = p->norm_bias,
                                                   .epsilon = m->shape.epsilon,
-                                                  .channel_scales = p->channel_scales,
                                                   .out = out});
     if (p->squares) m->backend->sum_squares(m->backend, &(op_sum_squares){out, p->squares});
     if (m->watch) m->watch(m->watcher, p, out);
@@ -51,9 +51,7 @@ void attention_load(loader *l, attention_weights *w) {
     }
     w->page_offset = l->page_bytes;
     l->page_bytes += kv_layer_page_bytes(s->n_kv_heads, s->head_dim, l->q8_cache);
-    if (!l->q8_cache) return;
-    load_require(l, FEATURE_Q8_CACHE);
-    l->model->q8_cache = true;
+    l->model->q8_cache = l->q8_cache;
 }
 
 static kv_layer attention_cache(const model *m, const attention_weights *w) {

@@ -11,7 +11,7 @@ enum { PROVISIONAL_CONTEXT = 512 };           /* whatever was asked for, since a
 enum {
     USEFUL_CONTEXT = 4096, /* if less would fit beside all the experts, they are cached */
     FEWEST_CACHED = 2 * MAX_CHOICES,
-    CONTEXT_SHARE = 8, /* a cache leaves one part in so many of the free memory to contexts */
+    CONTEXT_SHARE = 8, /* a cache or a split leaves one part in so many of the free memory to contexts and a drafter */
 };
 static const uint64_t WORKING_BYTES = 100e6; /* for a pass's activations, the tokenizer and the program */
 
@@ -98,9 +98,45 @@ static bool divide(division *d, const model_options *options, weft_error *err) {
     return true;
 }
 
+static uint64_t resident_bytes(const model *m) { return m->weight_bytes - m->host_share.bytes; }
+
+/* Gives the host the routed experts, or else the other large matrices, of the last layers, until it has `wanted` bytes.
+ * Returns the number of those layers. */
+static int leave_with_host(model *m, unsigned routed, uint64_t wanted) {
+    const stored_matrix *first = (const stored_matrix *)m->matrices.data;
+    int n_layers = 0, layer = m->shape.n_layers;
+    for (const stored_matrix *s = first + m->matrices.length / sizeof *s; s-- > first;) {
+        if (s->layer < 0 || s->layer >= m->shape.n_layers || (s->flags & (ROUTED | NEVER_ROUNDED | STAYS)) != routed)
+            continue;
+        if (s->layer != layer && m->host_share.bytes >= wanted) break;
+        n_layers += s->layer != layer, layer = s->layer;
+        s->matrix->on_host = true;
+        m->host_share.bytes += weight_matrix_bytes(s->matrix->type, s->matrix->rows, s->matrix->cols);
+    }
+    return n_layers;
+}
+
+static bool split_if_needed(model *m, const model_options *options, weft_error *err) {
+    backend *card = m->backend, *host = card->host;
+    division d = {&m, 1, .fixed = m->weight_bytes + m->buffer_bytes + WORKING_BYTES};
+    uint64_t all = needed(&d, options->context > 0 ? options->context : USEFUL_CONTEXT,
+                          options->sequences ? options->sequences : FEWEST_STATES);
+    if (all <= m->memory_before) return true;
+    uint64_t wanted = all - m->memory_before + MIN(m->memory_before, m->weight_bytes) / CONTEXT_SHARE;
+    m->host_share.expert_layers = leave_with_host(m, ROUTED, wanted);
+    m->host_share.whole_layers = leave_with_host(m, 0, wanted);
+    card->free_rows = host->free_rows, card->threads = host->threads;
+    uint64_t room = MIN(host->available_memory(host), options->memory ? options->memory : UINT64_MAX);
+    return m->host_share.bytes <= room ||
+           FAIL(err, WEFT_ERR_MEMORY,
+                "%s of it do not fit on the card, and the CPU has room for only %s; use --device cpu",
+                human_bytes(m->host_share.bytes).text, human_bytes(room).text);
+}
+
 bool load_check_memory(loader *l, const model_options *options) {
-    return divide(&(division){&l->model, 1, l->model->memory_before, .fixed = l->model->weight_bytes + WORKING_BYTES},
-                  options, l->err);
+    model *m = l->model;
+    return (!options->may_split || !m->backend->host || split_if_needed(m, options, l->err)) &&
+           divide(&(division){&m, 1, m->memory_before, .fixed = resident_bytes(m) + WORKING_BYTES}, options, l->err);
 }
 
 static void close_pool(backend *device, page_pool *pool) {
@@ -133,7 +169,7 @@ bool model_open_context(model *const *models, int count, const model_options *op
     backend *device = models[0]->backend;
     division d = {models, count, models[0]->memory_before, .fixed = WORKING_BYTES};
     for (int i = 0; i < count; i++) {
-        d.fixed += models[i]->weight_bytes;
+        d.fixed += resident_bytes(models[i]);
         close_pool(device, &models[i]->pools.pages), close_pool(device, &models[i]->pools.states);
         device->release(device, models[i]->scratch.batch.pages);
         models[i]->scratch.batch.pages = NULL;

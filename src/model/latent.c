@@ -22,7 +22,6 @@ void latent_load(loader *l, latent_weights *w) {
     *a = s->latent;
     a->ratio = s->ratios[l->layer];
     int queries = a->n_heads * a->head_dim, joined = s->output_groups * s->output_rank;
-    load_require(l, FEATURE_LATENT_ATTENTION);
     load_input_norm(l, &w->inputs, "attn_norm", s->hidden);
     load_matrix(l, &w->inputs, "attn.wq_a", s->query_rank, s->hidden, 0);
     load_matrix(l, &w->inputs, "attn.wkv", a->head_dim, s->hidden, 0);
@@ -32,7 +31,8 @@ void latent_load(loader *l, latent_weights *w) {
     if (a->ratio == INDEXED_RATIO) {
         load_compressor(l, w, POOL_KEYS, "attn.indexer.compressor", INDEX_DIM);
         load_matrix(l, &w->inputs, "attn.indexer.weights_proj", a->index_heads, s->hidden, NEVER_ROUNDED);
-        load_matrix(l, &w->queries, "attn.indexer.wq_b", a->index_heads * INDEX_DIM, s->query_rank, NOT_COUNTED);
+        load_matrix(l, &w->queries, "attn.indexer.wq_b", a->index_heads * INDEX_DIM, s->query_rank,
+                    NOT_COUNTED | STAYS);
     }
     load_matrix(l, &w->groups, "attn.wo_a", joined, queries / s->output_groups, 0);
     load_matrix(l, &w->output, "attn.wo_b", s->hidden, joined, 0);
@@ -59,25 +59,6 @@ static void project_for_pooling(model *m, const latent_weights *w, activations i
     if (op.n_matrices) m->backend->multiply(m->backend, &op);
 }
 
-/* Takes each group of heads through its own band of the matrix, and leaves the results side by side in `mixed`. */
-static void project_groups(model *m, const projection *p, buffer *heads, int n_rows) {
-    const scratch *s = &m->scratch;
-    int rank = m->shape.output_rank, joined = p->matrices[0].rows;
-    for (int first = 0; first < joined; first += rank) {
-        projection band = *p;
-        matrix *rows = &band.matrices[0];
-        rows->rows = rank;
-        rows->data = buffer_at(rows->data, weight_matrix_bytes(rows->type, first, p->cols));
-        if (rows->block_scales)
-            rows->block_scales = buffer_at(
-                rows->block_scales, sizeof(float) * (uint64_t)(first / FP8_BLOCK * CEIL_DIV(p->cols, FP8_BLOCK)));
-        project(m, &band, heads, NULL, n_rows, s->products[KV]);
-        m->backend->move_rows(m->backend, &(op_move_rows){buffer_at(s->mixed, sizeof(float) * (uint64_t)first),
-                                                          s->products[KV], NULL, n_rows, rank, joined, rank, false});
-        heads = buffer_at(heads, sizeof(float) * (uint64_t)n_rows * (uint64_t)p->cols);
-    }
-}
-
 static op_latent project_inputs(model *m, const batch *b, const latent_weights *w) {
     const scratch *s = &m->scratch;
     project_for_pooling(m, w, project_in(m, b, &w->inputs));
@@ -87,7 +68,8 @@ static op_latent project_inputs(model *m, const batch *b, const latent_weights *
                        .values = {s->pooling[0], s->pooling[2]},
                        .gates = {s->pooling[1], s->pooling[3]},
                        .index_weights = s->products[INDEX_WEIGHTS],
-                       .n_groups = m->shape.output_groups};
+                       .n_groups = m->shape.output_groups,
+                       .context = m->context};
 }
 
 void latent_run(model *m, const batch *b, const latent_weights *w) {
@@ -99,7 +81,8 @@ void latent_run(model *m, const batch *b, const latent_weights *w) {
     op.index_queries = (op_multiply){low, 1, false, {w->queries.matrices[1]}, {s->products[3]}};
     op.out = s->products[LOW_QUERIES]; /* free by then */
     m->backend->latent(m->backend, &op);
-    project_groups(m, &w->groups, op.out, b->n_rows);
+    activations heads = projection_prepare(m, &w->groups, op.out, NULL, op.n_groups * b->n_rows);
+    m->backend->multiply(m->backend, &(op_multiply){heads, 1, false, {w->groups.matrices[0]}, {s->mixed}, op.n_groups});
     project_out(m, b, &w->output);
 }
 

@@ -10,10 +10,6 @@
 
 void load_fail_memory(loader *l) { l->failed = l->failed || !FAIL_MEMORY(l->err); }
 
-void load_require(loader *l, int wanted) {
-    l->failed = l->failed || !backend_check_feature(l->model->backend, wanted, l->err);
-}
-
 static void remember(loader *l, bytes *list, const void *item, size_t size) {
     bytes_append(list, item, size);
     if (list->failed) load_fail_memory(l);
@@ -216,6 +212,7 @@ static void take_fp4(loader *l, const matrix_source *from, stored_matrix *stored
     const tensor *codes = take_typed(l, from->name, ".weight", "I8", from->rows, from->cols / 2);
     stored->block_scales = take_typed(l, from->name, ".scale", "F8_E8M0", from->rows, from->cols / FP4_BLOCK);
     stored->data = codes ? codes->data : NULL;
+    if (stored->block_scales) stored->matrix->block_scales = (buffer *)stored->block_scales->data;
     stored->matrix->type = WEIGHT_FP4, stored->matrix->by_rows = true;
 }
 
@@ -261,7 +258,6 @@ void load_matrix_from(loader *l, projection *input, matrix *out, const matrix_so
     stored_matrix stored = new_matrix(l, input, out, from->name, from->flags);
     bool fp4 = from->flags & ROUTED && has_type(find(l, from->name, ".weight"), "I8");
     if (!stored.data && !m->random) (fp4 ? take_fp4 : take_original)(l, from, &stored);
-    load_require(l, (int)out->type);
     if (l->failed) return;
     uint64_t size = add_matrix(l, &stored);
     if (l->layer >= 0 && !(from->flags & NOT_COUNTED)) m->pass_bytes += size;
@@ -324,13 +320,6 @@ static void make_up(uint8_t *data, const matrix *m, uint64_t seed) {
     }
 }
 
-static void place_exponents(loader *l, const stored_matrix *stored) {
-    matrix *to = stored->matrix, exponents = {WEIGHT_F8 /* for its size */, to->rows, .cols = to->cols / FP4_BLOCK};
-    if (!l->model->backend->place(l->model->backend, &exponents, stored->block_scales->data, false))
-        load_fail_memory(l);
-    to->block_scales = exponents.data;
-}
-
 void load_place_matrices(loader *l) {
     model *m = l->model;
     stored_matrix *stored = (stored_matrix *)m->matrices.data;
@@ -345,6 +334,5 @@ void load_place_matrices(loader *l) {
             load_fail_memory(l);
         else if (!m->random && (const void *)to->data != stored[i].data) /* it was copied */
             system_forget_mapped(stored[i].data, matrix_row_bytes(to) * (uint64_t)to->rows);
-        if (to->type == WEIGHT_FP4) place_exponents(l, &stored[i]);
     }
 }

@@ -26,8 +26,6 @@ struct loader {
 };
 
 void load_fail_memory(loader *l);
-/* Fails if the backend lacks the feature. */
-void load_require(loader *l, int wanted);
 bool has_tensor(const loader *l, const char *name);
 
 /* NULL once there is a fault. */
@@ -57,6 +55,7 @@ enum {
     NOT_COUNTED = 8,   /* in what one token reads */
     ROUTED = 16,       /* a pass reads it if any of its rows chooses it */
     BARE_NAME = 32,    /* the tensor is NAME, without .weight */
+    STAYS = 64,        /* on the card, even if the host takes its layer */
 };
 
 /* Rows first_row.. of entry `index` of the tensor [count][rows][cols]. */
@@ -86,7 +85,7 @@ void load_remainder(loader *l, projection *p);
 /* Fails on a tensor that nothing asked for, since the model would then compute something else than its makers'. */
 void load_check_leftovers(loader *l);
 
-/* Fails before the weights are placed if they and the context cannot fit. */
+/* Decides what a card leaves with its host. Fails before the weights are placed if they and the context cannot fit. */
 bool load_check_memory(loader *l, const model_options *options);
 
 /* Hands every matrix to the backend, making up those of a model without weights. */

@@ -19,6 +19,12 @@ typedef struct {
     const tensor *block_scales;
 } stored_matrix;
 
+/* What a card that is too small leaves with its host, counted from the last layer. */
+typedef struct {
+    int expert_layers, whole_layers;
+    uint64_t bytes;
+} host_share;
+
 struct model {
     const struct family *family;
     model_shape shape;
@@ -43,6 +49,7 @@ struct model {
     bool may_cache_experts;
     bool memory_limited;  /* that is the user's limit */
     int n_cached_experts; /* if set, only so many routed experts are in memory at a time */
+    host_share host_share;
     int context;
     sequence_pools pools;
     uint64_t n_passes;
@@ -62,6 +69,7 @@ typedef struct {
     int context;              /* 0: the most that the model allows and memory holds */
     bool provisional;         /* a short context for now; model_open_context will follow */
     bool may_cache_experts;   /* only one model on a backend may */
+    bool may_split;           /* between the backend and its host */
     bool layer_by_layer;      /* the weights need not fit in memory together, and the context is only a wish */
     bool observe;             /* every projection sums the squares of its inputs */
     int sequences;            /* that can hold fixed-size state at once, with no spare pages; 0: by `spare_bytes` */

@@ -32,12 +32,11 @@ static void load_routed(loader *l, const moe_names *names, projection *input, ma
 static void load_shared(loader *l, const moe_names *names, projection *input, matrix *out, const char *kind, int rows,
                         int cols) {
     load_matrix_from(l, input, out,
-                     &(matrix_source){path_format("%s.%s", names->shared, kind).text, rows, cols, 0, {0}});
+                     &(matrix_source){path_format("%s.%s", names->shared, kind).text, rows, cols, STAYS, {0}});
 }
 
 static void load_root_scores(loader *l, moe_weights *w, const char *router) {
     const model_shape *s = &l->model->shape;
-    load_require(l, FEATURE_ROOT_SCORES);
     if (l->layer < s->n_hashed)
         w->token_choices =
             load_numbers(l, path_format("%s.tid2eid", router).text, s->vocabulary, s->n_chosen, s->n_experts);
@@ -75,7 +74,6 @@ void moe_write_table(loader *l, moe_weights *w) {
     for (size_t i = 0; table && i < count; i++) {
         const expert_weights *e = &w->experts[i];
         table[i] = (expert){e->gate, e->up, e->down.matrices[0], e->down.channel_scales, e->down.squares, 0};
-
         w->only_q4 &= e->gate.type == WEIGHT_Q4 && e->up.type == WEIGHT_Q4 && table[i].down.type == WEIGHT_Q4;
     }
     w->table = load_values(l, table, count * sizeof *table);
@@ -88,6 +86,7 @@ void moe_run(model *m, const batch *b, const moe_weights *w) {
     m->backend->experts(m->backend, &(op_experts){.in = in,
                                                   .router_logits = s->products[0],
                                                   .renormalize = m->shape.renormalize,
+                                                  .shared = m->shape.shared_expert_width > 0,
                                                   .shared_logits = w->router.n_matrices > 1 ? s->products[1] : NULL,
                                                   .experts = w->table,
                                                   .n_experts = m->shape.n_experts,
@@ -97,9 +96,11 @@ void moe_run(model *m, const batch *b, const moe_weights *w) {
                                                   .work = s->expert_work,
                                                   .out = s->update,
                                                   .cached = m->n_cached_experts,
+                                                  .on_host = w->experts->gate.on_host,
                                                   .total_weight = m->shape.total_weight,
                                                   .choice_bias = w->choice_bias,
                                                   .token_choices = w->token_choices,
+                                                  .n_tokens = m->shape.vocabulary,
                                                   .rows = b->rows,
                                                   .limit = m->shape.expert_limit});
 }

@@ -4,7 +4,6 @@
 void mixer_load(loader *l, mixer_weights *w, const char *name, bool last) {
     const model_shape *s = &l->model->shape;
     int rows = last ? s->n_streams : (2 + s->n_streams) * s->n_streams;
-    load_require(l, FEATURE_STREAMS);
     load_matrix(l, &w->weights, path_format("%s_fn", name).text, rows, residual_width(s), NEVER_ROUNDED | BARE_NAME);
     w->base = load_vector(l, path_format("%s_base", name).text, rows);
     w->scales = load_vector(l, path_format("%s_scale", name).text, last ? 1 : 3);

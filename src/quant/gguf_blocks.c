@@ -6,6 +6,9 @@
 
 #include "base/half.h"
 
+#define GRID const uint32_t
+#include "quant/iq_grids.h"
+
 const uint8_t iq4_codes[16] = {1, 24, 45, 63, 79, 93, 106, 118, 129, 141, 153, 166, 181, 197, 217, 241};
 const uint8_t mxfp4_codes[16] = {12, 13, 14, 15, 16, 18, 20, 24, 12, 11, 10, 9, 8, 6, 4, 0};
 
@@ -143,6 +146,10 @@ void decode_iq4_xs(const uint8_t *block, decoded_block *out) {
 }
 
 /* ---- Blocks of 256 that pick magnitudes from a grid ---- */
+
+const uint8_t iq2_codes[16] = {51, 35, 68, 18, 86, 0};
+const uint8_t iq3_xxs_codes[16] = {66, 58, 74, 50, 82, 42, 90, 34, 98, 26, 106, 18, 114, 10, 124, 0};
+const uint8_t iq3_s_codes[16] = {16, 14, 18, 12, 20, 10, 22, 8, 24, 6, 26, 4, 28, 2, 30, 0};
 
 static void put_eight(decoded_block *out, int col, uint32_t entry, unsigned signs, const uint8_t codes[16]) {
     for (int i = 0; i < 8; i++) out->codes[col + i] = codes[(entry >> (i % 4 * 8 + i / 4 * 4) & 15) | (signs >> i & 1)];

@@ -214,6 +214,11 @@ record_store *cache_folder_open(const char *folder, uint64_t budget, const opene
     bool ok = true;
     record_key *roots = c->store.roots;
     roots[TARGET_RECORDS] = add_checkpoint(add_layout((record_key){0}, opened->model), opened->files, &ok);
+    const host_share *share = &opened->model->host_share;
+    if (share->bytes)
+        roots[TARGET_RECORDS] = add_text(
+            roots[TARGET_RECORDS],
+            path_format("%s %d %d", opened->backend->host->name, share->expert_layers, share->whole_layers).text);
     const uint64_t *steered = &opened->model->steering.mark;
     if (*steered) roots[TARGET_RECORDS] = derive(roots[TARGET_RECORDS], steered, sizeof *steered);
     if (opened->guesses.drafter)

@@ -121,6 +121,7 @@ static bool load_model(opened_model *o, const char *quant, const weft_load_optio
                          .context = options->context,
                          .provisional = true,
                          .may_cache_experts = true,
+                         .may_split = true,
                          .memory = options->memory,
                          .q8_cache = options->kv && !strcmp(options->kv, "q8")};
     o->model = model_load(o->files, o->backend, &how, err);
@@ -135,6 +136,16 @@ static bool fall_back_to_cpu(opened_model *o, const convert_options *how, const 
                           progress_notice(how->progress, err, "using the CPU, not the card: %s", why->message));
 }
 
+static bool report_split(const model *m, const convert_options *how, weft_error *err) {
+    const host_share *s = &m->host_share;
+    path experts = path_format("the routed experts of %d of its %d layers", s->expert_layers, m->shape.n_layers);
+    path layers = path_format("%s%d of its %d layers", s->expert_layers ? "the routed experts and " : "",
+                              s->whole_layers, m->shape.n_layers);
+    return !s->bytes ||
+           progress_notice(how->progress, err, "the model is too large for the card, so the CPU takes %s (%s)",
+                           s->whole_layers ? layers.text : experts.text, human_bytes(s->bytes).text);
+}
+
 static bool open_model(opened_model *out, const char *name, const weft_load_options *options, bool allow_random,
                        weft_error *err) {
     *out = (opened_model){.spare_bytes = options->cache_memory};
@@ -146,6 +157,9 @@ static bool open_model(opened_model *out, const char *name, const weft_load_opti
     /* A wrong choice fails before a download. */
     out->backend = backend_open_tuned(automatic ? "cuda" : options->device, options->threads, automatic ? &why : err);
     bool may_fall_back = automatic && out->backend;
+    if (out->backend && !starts_with(out->backend->name, "cpu") &&
+        !(out->backend = backend_with_host(out->backend, backend_open_tuned("cpu", options->threads, err), err)))
+        return false;
     if ((!out->backend && !(automatic && fall_back_to_cpu(out, &how, &why, err))) ||
         !store_fetch(name, &how, &files, err))
         return false;
@@ -158,7 +172,7 @@ static bool open_model(opened_model *out, const char *name, const weft_load_opti
             return FAIL(err, why.code, "%s", why.message);
         if (!fall_back_to_cpu(out, &how, &why, err) || !load_model(out, how.quant, options, err)) return false;
     }
-    return store_open_drafter(out, name, options, &how, err) &&
+    return report_split(out->model, &how, err) && store_open_drafter(out, name, options, &how, err) &&
            (!options->steer || store_steer(out->model, options->steer, err));
 }
 

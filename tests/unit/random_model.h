@@ -30,13 +30,14 @@ static const char *const configs[] = {
            "\"shared_expert_intermediate_size\": 80"),
 };
 
-/* DeepSeek V4, with a window and an indexer that soon have to leave something out. Only the CPU runs it. */
+/* DeepSeek V4, with a window and an indexer that soon have to leave something out. */
+#define LATENT_KEYS                                                                                                    \
+    "\"model_type\": \"deepseek_v4\", \"num_hash_layers\": 1, \"num_key_value_heads\": 1, \"q_lora_rank\": 64, "       \
+    "\"o_groups\": 2, \"o_lora_rank\": 128, \"n_routed_experts\": 6, \"num_experts_per_tok\": 2, "                     \
+    "\"moe_intermediate_size\": 64, "
 #define LATENT_CONFIG                                                                                                  \
-    CONFIG(                                                                                                            \
-        "\"model_type\": \"deepseek_v4\", \"num_hidden_layers\": 3, \"compress_ratios\": [4, 128, 0], "                \
-        "\"num_hash_layers\": 1, \"num_attention_heads\": 8, \"num_key_value_heads\": 1, \"head_dim\": 128, "          \
-        "\"q_lora_rank\": 64, \"o_groups\": 2, \"o_lora_rank\": 128, \"index_n_heads\": 5, \"index_topk\": 9, "        \
-        "\"sliding_window\": 20, \"n_routed_experts\": 6, \"num_experts_per_tok\": 2, \"moe_intermediate_size\": 64")
+    CONFIG(LATENT_KEYS "\"num_hidden_layers\": 3, \"compress_ratios\": [4, 128, 0], \"num_attention_heads\": 8, "      \
+                       "\"head_dim\": 128, \"index_n_heads\": 5, \"index_topk\": 9, \"sliding_window\": 20")
 
 static inline bool tests_the_cpu(void) { return !strcmp(TESTED_DEVICE, "cpu"); }
 

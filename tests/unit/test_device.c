@@ -89,7 +89,7 @@ static void every_weight_type_agrees(void **state) {
     backend *devices[] = {open_side(TESTED), open_side(PLAIN)};
     for (size_t i = 0; i < COUNT_OF(inputs); i++) inputs[i] = random_float(&seed);
     for (weight_type type = 0; type < N_WEIGHT_TYPES; type++) {
-        for (int wide = 0; wide < 2 && backend_check_feature(devices[TESTED], (int)type, NULL); wide++) {
+        for (int wide = 0; wide < 2; wide++) {
             int cols = wide ? MOST_COLS : weight_is_float(type) ? 37 : MAX(GROUP_COLS, weight_formats[type].block_cols);
             for (int row = 0; row < ROWS; row += PANEL_ROWS)
                 random_panel(weights + weight_matrix_bytes(type, row, cols), type, cols, false);
@@ -175,33 +175,52 @@ static void run_model(int side, const char *config, const char *quant, bool weav
     arena_free(&files[0].memory), arena_free(&files[1].memory);
 }
 
+static void compare_models(const char *config, const char *quant, bool weaver, double bound) {
+    static outputs sides[2];
+    for (int side = 0; side < 2; side++) run_model(side, config, quant, weaver, &sides[side]);
+    assert_near(*sides[0].logits, *sides[1].logits, sizeof sides->logits / sizeof(float), bound, config);
+    assert_near(**sides[0].guesses, **sides[1].guesses, sizeof sides->guesses / sizeof(float), bound, config);
+}
+
+#define REAL_HEADS                                                                                                     \
+    CONFIG("\"model_type\": \"qwen3_5_text\", \"num_hidden_layers\": 2, \"full_attention_interval\": 2, "              \
+           "\"intermediate_size\": 128, \"num_attention_heads\": 4, \"num_key_value_heads\": 1, "                      \
+           "\"linear_num_key_heads\": 1, \"linear_num_value_heads\": 2")
+
 /* Rounded inputs turn the smallest difference into a whole step now and then, and that may tip a choice of experts. */
 static void models_and_drafters_agree(void **state) {
     (void)state;
-    static const char *const real_heads = CONFIG("\"model_type\": \"qwen3_5_text\", \"num_hidden_layers\": 2, "
-                                                 "\"full_attention_interval\": 2, \"intermediate_size\": 128, "
-                                                 "\"num_attention_heads\": 4, \"num_key_value_heads\": 1, "
-                                                 "\"linear_num_key_heads\": 1, \"linear_num_value_heads\": 2");
-    static outputs sides[2];
     for (size_t c = 0; c <= COUNT_OF(configs); c++) {
-        for (int rounded = 0; rounded < 2; rounded++) {
-            const char *config = c < COUNT_OF(configs) ? configs[c] : real_heads;
-            for (int side = 0; side < 2; side++)
-                run_model(side, config, rounded ? "q8" : "none", c % 2 == 0, &sides[side]);
-            const float *logits[] = {*sides[0].logits, *sides[1].logits},
-                        *guesses[] = {**sides[0].guesses, **sides[1].guesses};
-            double bound = !rounded ? 2e-4 : strstr(config, "moe") ? 0.15 : 0.04;
-            assert_near(logits[0], logits[1], sizeof sides->logits / sizeof(float), bound, config);
-            assert_near(guesses[0], guesses[1], sizeof sides->guesses / sizeof(float), bound, config);
-        }
+        const char *config = c < COUNT_OF(configs) ? configs[c] : REAL_HEADS;
+        compare_models(config, "none", c % 2 == 0, 2e-4);
+        compare_models(config, "q8", c % 2 == 0, strstr(config, "moe") ? 0.15 : 0.04);
     }
+}
+
+static void so_they_do_with_a_cache_in_q8(void **state) {
+    (void)state;
+    with_q8_cache = true;
+    compare_models(configs[1], "none", false, 5e-3);
+    if (!tests_the_cpu()) compare_models(REAL_HEADS, "none", false, 5e-3);
+    with_q8_cache = false;
+}
+
+/* The second has the real width, and lists long enough to fill every part of a card's softmax twice. */
+static void and_with_latent_attention(void **state) {
+    (void)state;
+    compare_models(LATENT_CONFIG, "none", false, 0.05);
+    if (tests_the_cpu()) return;
+    compare_models(CONFIG(LATENT_KEYS "\"num_hidden_layers\": 2, \"compress_ratios\": [4, 128], \"head_dim\": 512, "
+                                      "\"num_attention_heads\": 10, \"index_n_heads\": 20, \"index_topk\": 100, "
+                                      "\"sliding_window\": 580, \"weft_round_cache\": false"),
+                   "none", false, 2e-3);
 }
 
 int main(void) {
     const struct CMUnitTest tests[] = {
-        cmocka_unit_test(every_weight_type_agrees),
-        cmocka_unit_test(the_largest_values_agree),
-        cmocka_unit_test(models_and_drafters_agree),
+        cmocka_unit_test(every_weight_type_agrees),  cmocka_unit_test(the_largest_values_agree),
+        cmocka_unit_test(models_and_drafters_agree), cmocka_unit_test(so_they_do_with_a_cache_in_q8),
+        cmocka_unit_test(and_with_latent_attention),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

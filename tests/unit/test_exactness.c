@@ -140,8 +140,7 @@ static void so_does_a_backend_that_defers_all_work(void **state) {
 
 static void and_so_does_latent_attention(void **state) {
     (void)state;
-    if (!tests_the_cpu()) return;
-    run_trial(LATENT_CONFIG, "q4", backend_open("cpu", 3, NULL), 200);
+    run_trial(LATENT_CONFIG, "q4", backend_open(TESTED_DEVICE, 3, NULL), 200);
 #ifndef WEFT_SANITIZED
     run_trial(LATENT_CONFIG, "none", deferred_open(2), 201);
 #endif
@@ -150,7 +149,7 @@ static void and_so_does_latent_attention(void **state) {
 static void and_a_cache_in_q8(void **state) {
     (void)state;
     with_q8_cache = true;
-    if (tests_the_cpu()) run_trial(configs[0], "none", backend_open("cpu", 2, NULL), 300);
+    run_trial(configs[0], "none", backend_open(TESTED_DEVICE, 2, NULL), 300);
     with_q8_cache = false;
 }
 

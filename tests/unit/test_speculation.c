@@ -123,7 +123,7 @@ static void no_source_changes_a_token(void **state) {
 
 static void nor_does_one_with_latent_attention(void **state) {
     (void)state;
-    for (int kind = TWIN; tests_the_cpu() && kind <= MTP; kind++) {
+    for (int kind = TWIN; kind <= MTP; kind++) {
         rig r;
         rig_open(&r, LATENT_CONFIG, kind, 12);
         request crowd[] = {make_request(1, 1, 30, 1.5f), make_request(2, 110, 30, 1.5f)};

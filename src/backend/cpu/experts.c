@@ -41,8 +41,6 @@ static void route_by_softmax(const kernels *k, const op_experts *op, int row, ch
         total += expf(logits[op->renormalize ? best[i] : i] - logits[best[0]]);
     for (int i = 0; i < op->n_chosen; i++)
         choices[i] = (choice){best[i], 0, expf(logits[best[i]] - logits[best[0]]) / total};
-    if (op->shared_logits)
-        choices[op->n_chosen] = (choice){op->n_experts, 0, 1 / (1 + expf(-floats_in(op->shared_logits)[row]))};
 }
 
 static float root_score(float logit) { return sqrtf(logit > 20 ? logit : log1pf(expf(logit))); }
@@ -64,14 +62,17 @@ static void route_by_root_score(const kernels *k, const op_experts *op, int row,
         total += choices[i].weight;
     }
     for (int i = 0; i < op->n_chosen; i++) choices[i].weight *= op->total_weight / total;
-    choices[op->n_chosen] = (choice){op->n_experts, 0, 1};
 }
 
 static void route_row(const void *job, int row, int thread) {
     (void)thread;
     routing *r = routing_of(job);
-    (r->op->total_weight > 0 ? route_by_root_score : route_by_softmax)(kernels_of(job), r->op, row,
-                                                                       r->choices + row * r->n_choices);
+    const op_experts *op = r->op;
+    choice *choices = r->choices + row * r->n_choices;
+    if (op->n_chosen)
+        (op->total_weight > 0 ? route_by_root_score : route_by_softmax)(kernels_of(job), op, row, choices);
+    float shared_weight = op->shared_logits ? 1 / (1 + expf(-floats_in(op->shared_logits)[row])) : 1;
+    if (op->shared) choices[op->n_chosen] = (choice){op->n_experts, 0, shared_weight};
 }
 
 static buffer *carve(buffer **work, uint64_t size) {
@@ -206,7 +207,7 @@ static void run_from_cache(backend *b, routing *r) {
 void cpu_experts(backend *b, const op_experts *op) {
     routing *r = ((cpu *)b)->shared_scratch;
     r->op = op;
-    r->n_choices = op->n_chosen + (op->shared_logits || op->total_weight > 0);
+    r->n_choices = op->n_chosen + op->shared;
     cpu_run(b, route_row, op, op->in.n_rows);
     form_groups(r);
     cpu_run(b, gather_row, op, op->in.n_rows);

@@ -1,5 +1,4 @@
 #include "backend/cpu/kernels.h"
-#include "backend/cpu/interleave.h"
 
 #include "base/system.h"
 
@@ -46,8 +45,4 @@ kernels kernels_for(instruction_set isa) {
     kernels k;
     isas[isa].fill(&k);
     return k;
-}
-
-void interleave_panel(uint8_t *panel, weight_type type, const uint8_t *plain, size_t row_bytes, int rows, int cols) {
-    kernels_for(isa_detect()).interleave(panel, type, plain, row_bytes, rows, cols);
 }

@@ -44,12 +44,6 @@ const half *lineage_pooled_row(const lineage *v, int group);
 enum { PAGE_KEYS = PAGE_TOKENS / INDEXED_RATIO };
 const half *lineage_keys(const lineage *v, int page, half *spare);
 
-static inline int groups_seen(const latent_layer *l, int position) { return l->ratio ? (position + 1) / l->ratio : 0; }
-
-static inline bool must_choose(const latent_layer *l, int position) {
-    return l->ratio == INDEXED_RATIO && groups_seen(l, position) > l->index_top;
-}
-
 /* RoPE on the end of x[0..width); with a `direction` of -1, backwards. */
 void latent_turn(float *x, int width, const float *angles, float direction);
 /* Rounds a query or key of the indexer, if the layer does that. */

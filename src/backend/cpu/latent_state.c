@@ -30,8 +30,6 @@ static void put_key(half *keys, const latent_node *node) {
     for (int i = 0; i < INDEX_DIM; i++) keys[i * PAGE_KEYS + place] = node->pooled[POOL_KEYS][i];
 }
 
-static bool ends_group(const latent_layer *l, int position) { return l->ratio && (position + 1) % l->ratio == 0; }
-
 /* ---- Lineages ---- */
 
 void lineage_init(lineage *v, const cpu *c, const op_latent *op, int row) {

@@ -34,7 +34,7 @@ static void prepare_row(const void *job, int row, int thread) {
     float *x = row_in(op->out.floats, row, cols);
     if (op->norm) k->normalize(x, row_in(op->in, source, cols), floats_in(op->norm), cols, op->epsilon);
     for (int i = 0; op->norm_bias && i < cols; i++) x[i] += floats_in(op->norm_bias)[i];
-    if (op->out.rounded) round_token(k, &op->out, row, x, floats_in(op->channel_scales));
+    if (op->out.rounded) round_token(k, &op->out, row, x, floats_in(op->out.channel_scales));
 }
 
 void cpu_prepare(backend *b, const op_prepare *op) { cpu_run(b, prepare_row, op, op->out.n_rows); }
@@ -45,8 +45,9 @@ static void multiply_panel(const void *job, int panel, int thread) {
     int i = 0;
     while (panel >= panel_count(&op->matrices[i])) panel -= panel_count(&op->matrices[i++]);
     panel_sums *sums = cpu_scratch(c, thread);
-    panel_product(c, sums, &op->matrices[i], panel, &op->in, 0, op->in.n_rows);
-    panel_store(op->out[i], &op->matrices[i], panel, sums, op->in.n_rows, op->add);
+    int count = multiply_rows(&op->in, op->n_bands), band = panel * op->n_bands / panel_count(&op->matrices[i]);
+    panel_product(c, sums, &op->matrices[i], panel, &op->in, band * count, count);
+    panel_store(op->out[i], &op->matrices[i], panel, sums, count, op->add);
 }
 
 void cpu_multiply(backend *b, const op_multiply *op) {

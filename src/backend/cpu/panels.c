@@ -99,6 +99,8 @@ void panel_product(const cpu *c, panel_sums *out, const matrix *m, int panel, co
                    int count) {
     const uint8_t *weights = (const uint8_t *)m->data + matrix_row_bytes(m) * (uint64_t)(panel * PANEL_ROWS);
     int rows = panel_height(m, panel);
+    int odd = -first & (TILE_TOKENS - 1); /* tokens before the next whole tile */
+    for (; odd && count > 1; odd--, count--) panel_product(c, out++, m, panel, in, first++, 1);
     memset(out, 0, (size_t)count * sizeof *out);
     if (m->type == WEIGHT_Q4) {
         q4_product(c, out, weights, in, first, count);

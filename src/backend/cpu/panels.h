@@ -15,8 +15,7 @@ static inline int panel_height(const matrix *m, int panel) { return MIN(PANEL_RO
 /* Rounds one token's floats into its groups. */
 void round_token(const kernels *k, const activations *out, int token, const float *x, const float *channel_scales);
 
-/* out[0..count) = the panel times tokens first..first + count, plus the bias. Unless count is 1, `first` is a multiple
- * of TILE_TOKENS. */
+/* out[0..count) = the panel times tokens first..first + count, plus the bias. */
 void panel_product(const cpu *c, panel_sums *out, const matrix *m, int panel, const activations *in, int first,
                    int count);
 

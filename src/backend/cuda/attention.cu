@@ -4,9 +4,8 @@
  * added 16 absolute positions at a time, and where those hold guesses they are gathered along each row's own path. So
  * a guess gets the bits that it would get as a committed token. Spans merge in order: in the block or, if several
  * blocks share the spans, in a kernel of their own. */
-#include "backend/cuda/device.cuh"
-
-#include <float.h>
+#include "backend/cuda/halves.cuh"
+#include "backend/cuda/weights.cuh"
 
 enum {
     QUERIES = 8,
@@ -18,21 +17,31 @@ enum {
 };
 enum { PER_LANE = MAX_HEAD_DIM / WARP, STORED_FLOATS = 16 << 20, BLOCKS_EACH = 2 /* multiprocessor */ };
 
-DEVICE __half *keys_in(const kv_layer &cache, int page, int head) {
-    return (__half *)((char *)cache.first_page + page * cache.page_stride) + head * cache.head_dim * 2 * PAGE_TOKENS;
+/* A head's share of a page: its keys, its values, and in q8 the scales of the keys and then of the values. A code is
+ * then a number plus 128. Keys and queries are rotated first, as on the CPU. */
+DEVICE int element_bytes(const kv_layer &cache) { return cache.q8 ? 1 : 2; }
+DEVICE int codes_bytes(const kv_layer &cache) { return 2 * PAGE_TOKENS * cache.head_dim * element_bytes(cache); }
+DEVICE int head_bytes(const kv_layer &cache) { return codes_bytes(cache) + (cache.q8 ? 4 * PAGE_TOKENS : 0); }
+
+DEVICE uint8_t *head_in(const kv_layer &cache, int page, int head) {
+    return (uint8_t *)cache.first_page + page * cache.page_stride + head * head_bytes(cache);
 }
 
-DEVICE __half *values_in(const kv_layer &cache, int page, int head) {
-    return keys_in(cache, page, head) + cache.head_dim * PAGE_TOKENS;
+DEVICE __half *scales_in(const kv_layer &cache, const uint8_t *head) { return (__half *)(head + codes_bytes(cache)); }
+
+/* Two codes of the four as halves. */
+DEVICE uint32_t widen_codes(uint32_t codes, int pair, __half scale) {
+    uint32_t bits = __byte_perm(codes, 0x64, pair ? 0x4342 : 0x4140); /* 1024 more than each */
+    __half2 x = __hmul2(__hsub2(*(const __half2 *)&bits, __float2half2_rn(1024 + 128)), __half2half2(scale));
+    return *(const uint32_t *)&x;
 }
 
-/* Tiles of 16 slots by 16 dims, in which each lane finds its eight numbers together. */
-DEVICE int key_place(int slot, int i, int dim) {
+/* Keys lie in tiles of 16 slots by 16 dims, in which each lane finds its eight numbers together. */
+DEVICE int element_place(bool value, int slot, int i, int dim) {
+    if (value) return (PAGE_TOKENS + slot) * dim + i;
     return (slot / KEY_TILE * dim + i / 16 * 16) * KEY_TILE + (slot % 8 * 4 + i % 8 / 2) * 8 + i % 16 / 8 * 4 +
            slot % 16 / 8 * 2 + i % 2;
 }
-
-DEVICE __half to_half(float x) { return __float2half_rn(fmaxf(fminf(x, 65504), -65504)); }
 
 /* For a warp, with `own` as its shared memory. Lanes get elements lane, lane + 32, ... */
 DEVICE void norm_and_turn(float (&x)[PER_LANE], float *own, const op_attend &op, const float *from, buffer *norm,
@@ -59,6 +68,11 @@ DEVICE void norm_and_turn(float (&x)[PER_LANE], float *own, const op_attend &op,
                                                              : i - n] *
                                            (first ? -sines[k] : sines[k]);
     }
+    EACH (g, PER_LANE / 2) {
+        if (!op.cache.q8 || (g + 1) * GROUP_COLS > dim) break;
+        float2 rotated = hadamard({x[2 * g], x[2 * g + 1]});
+        x[2 * g] = rotated.x, x[2 * g + 1] = rotated.y;
+    }
     __syncwarp();
 }
 
@@ -73,24 +87,35 @@ static __global__ void store(ARGUMENT op_attend op) {
     if (warp_number())
         EACH (k, PER_LANE) x[k] = row_in(op.v, index, dim)[min(k * WARP + lane_number(), dim - 1)];
     else norm_and_turn(x, own, op, row_in(op.k, index, dim), op.k_norm, row);
+    uint8_t *to = head_in(op.cache, page, head);
+    int slot = r.slot % PAGE_TOKENS;
+    float largest = 0;
+    EACH (k, PER_LANE) largest = fmaxf(largest, fabsf(x[k]));
+    __half scale = __float2half_rn(op.cache.q8 ? fminf(fmaxf(warp_largest(largest) / 127, 0x1p-24f), 500) : 1);
+    if (op.cache.q8 && !lane_number()) scales_in(op.cache, to)[warp_number() * PAGE_TOKENS + slot] = scale;
     EACH (k, PER_LANE) {
-        int i = k * WARP + lane_number(), slot = r.slot % PAGE_TOKENS;
-        if (i < dim)
-            keys_in(op.cache, page, head)[warp_number() ? (PAGE_TOKENS + slot) * dim + i : key_place(slot, i, dim)] =
-                to_half(x[k]);
+        int i = k * WARP + lane_number(), at = element_place(warp_number(), slot, i, dim);
+        if (i >= dim) break;
+        if (op.cache.q8) to[at] = 128 + __float2int_rn(fminf(fmaxf(x[k] / __half2float(scale), -127), 127));
+        else ((__half *)to)[at] = to_half(x[k]);
     }
 }
 
 static __global__ void move_slots(ARGUMENT op_move_slots op) {
     begin_kernel();
+    const kv_layer &cache = op.cache;
     const int32_t *moves = (const int32_t *)op.moves;
-    int dim = op.cache.head_dim, i = threadIdx.x % dim;
-    auto at = [&](int slot) {
-        return keys_in(op.cache, slot / PAGE_TOKENS, blockIdx.x) + (threadIdx.x < dim
-                                                                        ? key_place(slot % PAGE_TOKENS, i, dim)
-                                                                        : (PAGE_TOKENS + slot % PAGE_TOKENS) * dim + i);
-    };
-    for (int m = 0; m < moves[0]; m++) *at(moves[2 + 2 * m]) = *at(moves[1 + 2 * m]);
+    int dim = cache.head_dim, value = threadIdx.x / dim, i = threadIdx.x % dim;
+    for (int m = 0; m < moves[0]; m++) {
+        int from = moves[1 + 2 * m] % PAGE_TOKENS, to = moves[2 + 2 * m] % PAGE_TOKENS;
+        uint8_t *source = head_in(cache, moves[1 + 2 * m] / PAGE_TOKENS, blockIdx.x),
+                *target = head_in(cache, moves[2 + 2 * m] / PAGE_TOKENS, blockIdx.x);
+        if (cache.q8 && !i)
+            scales_in(cache, target)[value * PAGE_TOKENS + to] = scales_in(cache, source)[value * PAGE_TOKENS + from];
+        from = element_place(value, from, i, dim), to = element_place(value, to, i, dim);
+        if (cache.q8) target[to] = source[from];
+        else ((__half *)target)[to] = ((const __half *)source)[from];
+    }
 }
 
 void cuda_move_slots(backend *b, const op_move_slots *op) {
@@ -159,22 +184,6 @@ struct query_tile {
     }
 };
 
-/* One element of a softmax in progress. */
-struct softmax {
-    float largest, weight, value;
-
-    /* Not default values: nvcc 13.0 gives those only to the first row of an array of arrays. */
-    static DEVICE softmax empty() { return {-INFINITY, 0, 0}; }
-
-    /* A span that is out of the query's sight changes nothing. */
-    DEVICE void merge(float span_largest, float span_weight, float span_value) {
-        float both = fmaxf(fmaxf(largest, span_largest), -FLT_MAX), old = __expf(largest - both),
-              news = __expf(span_largest - both);
-        largest = both, weight = fmaf(weight, old, span_weight * news), value = fmaf(value, old, span_value * news);
-    }
-    DEVICE float result(float gate) const { return __fdividef(value, weight * (1 + __expf(-gate))); }
-};
-
 DEVICE float gate_of(const op_attend &op, int index, int i) {
     return op.gated ? row_in(op.q, index, 2 * op.cache.head_dim)[op.cache.head_dim + i] : INFINITY;
 }
@@ -183,30 +192,20 @@ DEVICE float gate_of(const op_attend &op, int index, int i) {
 
 enum { NEAR_PAGES = 16 }; /* hold a span and all guesses */
 
-/* Tensor cores take halves, so queries and weights go in as a head and a tail. The paddings spread the banks. */
+/* Queries and weights have heads and tails. The paddings spread the banks. */
 struct attention_memory {
     __half queries[2][QUERIES][MAX_HEAD_DIM + 8], weights[2][QUERIES][SPAN + 16];
     float scores[QUERIES][SPAN + GUESS_SLOTS + 4]; /* by position, then by slot from the first guess's tile */
     float largest[QUERIES], total[QUERIES];
-    const __half *pages[NEAR_PAGES]; /* by number, wrapped around */
-    uint8_t paths[QUERIES][SPAN];    /* the guess at each position */
+    const uint8_t *pages[NEAR_PAGES]; /* by number, wrapped around */
+    uint8_t paths[QUERIES][SPAN];     /* the guess at each position */
     int16_t parents[SPAN];
 };
 
-DEVICE void split(float x, __half *head, __half *tail) {
-    __half rounded = *head = to_half(x);
-    *tail = to_half(x - __half2float(rounded));
-}
-
-DEVICE void mma_halves(float (&d)[4], uint4 a, uint2 b) {
-    asm("mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
-        : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])
-        : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b.x), "r"(b.y));
-}
-
 /* Heads are up to 128 * PAIRS wide. Lane 4g + t gets, for queries 2t and 2t + 1, PAIRS pairs of elements. */
-template <int PAIRS> struct span_work {
+template <int PAIRS, bool Q8> struct span_work {
     typedef float sums[2][PAIRS][4]; /* of the weights' heads and tails; [2 * element + query] */
+    static constexpr int ELEMENT_BYTES = Q8 ? 1 : 2;
 
     const op_attend &op;
     const query_tile &t;
@@ -215,18 +214,28 @@ template <int PAIRS> struct span_work {
 
     static DEVICE int first_element() { return threadIdx.x / 4 * 2 * PAIRS; }
 
-    DEVICE const __half *page_of(unsigned slot) const {
-        const __half *page = s.pages[slot / PAGE_TOKENS % NEAR_PAGES];
+    DEVICE const uint8_t *page_of(unsigned slot) const {
+        const uint8_t *page = s.pages[slot / PAGE_TOKENS % NEAR_PAGES];
         __builtin_assume(__isGlobal(page));
         return page;
     }
 
     DEVICE void score_tile(unsigned slot, int entry) const {
         int dim = op.cache.head_dim, g = lane_number() / 4, k = lane_number() % 4 * 2;
-        const uint4 *keys = (const uint4 *)(page_of(slot) + slot % PAGE_TOKENS * dim);
+        const uint8_t *keys = page_of(slot) + slot % PAGE_TOKENS * dim * ELEMENT_BYTES;
         uint4 a[8 * PAIRS];
         float parts[2][4] = {};
-        EACH (i, 8 * PAIRS) a[i] = 16 * i < dim ? keys[i * WARP + lane_number()] : uint4{};
+        if (Q8) {
+            const __half *scales = scales_in(op.cache, page_of(slot)) + slot % PAGE_TOKENS + g;
+            __half low = scales[0], high = scales[8];
+            uint2 codes[8 * PAIRS];
+            EACH (i, 8 * PAIRS) codes[i] = 16 * i < dim ? ((const uint2 *)keys)[i * WARP + lane_number()] : uint2{};
+            EACH (i, 8 * PAIRS)
+                a[i] = {widen_codes(codes[i].x, 0, low), widen_codes(codes[i].x, 1, high),
+                        widen_codes(codes[i].y, 0, low), widen_codes(codes[i].y, 1, high)};
+        } else {
+            EACH (i, 8 * PAIRS) a[i] = 16 * i < dim ? ((const uint4 *)keys)[i * WARP + lane_number()] : uint4{};
+        }
         EACH (i, 8 * PAIRS)
             EACH (part, 2) {
                 const uint32_t *b = (const uint32_t *)&s.queries[part][g][16 * i + k];
@@ -235,7 +244,7 @@ template <int PAIRS> struct span_work {
         EACH (i, 4) s.scores[k + i % 2][entry + i / 2 * 8 + g] = parts[0][i] + parts[1][i];
     }
 
-    /* A warp for each query. Weights are scaled up, away from the halves that have few bits. */
+    /* A warp for each query. */
     DEVICE void weigh(batch_row last, int first_seen) const {
         int query = warp_number(), lane = lane_number(), committed = t.tree.n_committed;
         float x[SPAN / WARP], largest = -INFINITY, total = 0;
@@ -253,7 +262,7 @@ template <int PAIRS> struct span_work {
         }
         largest = warp_largest(largest);
         EACH (i, SPAN / WARP) {
-            float weight = x[i] == -INFINITY ? 0 : __expf(x[i] - largest) * 1024;
+            float weight = x[i] == -INFINITY ? 0 : __expf(x[i] - largest) * WEIGHT_ONE;
             split(weight, &s.weights[0][query][i * WARP + lane], &s.weights[1][query][i * WARP + lane]);
             total += weight;
         }
@@ -267,8 +276,15 @@ template <int PAIRS> struct span_work {
 
     DEVICE piece load_piece(unsigned slot) const {
         int dim = op.cache.head_dim;
-        return *(const piece *)(page_of(slot) + (PAGE_TOKENS + slot % PAGE_TOKENS) * dim +
-                                min(first_element(), dim - 2 * PAIRS));
+        const uint8_t *page = page_of(slot);
+        const uint8_t *at =
+            page + element_place(true, slot % PAGE_TOKENS, min(first_element(), dim - 2 * PAIRS), dim) * ELEMENT_BYTES;
+        if (!Q8) return *(const piece *)at;
+        uint32_t codes = PAIRS == 1 ? *(const uint16_t *)at : *(const uint32_t *)at;
+        piece wide;
+        EACH (i, PAIRS)
+            wide.pairs[i] = widen_codes(codes, i, scales_in(op.cache, page)[PAGE_TOKENS + slot % PAGE_TOKENS]);
+        return wide;
     }
 
     /* The lane's four positions from `at` on. Cached values are finite, so a weight of zero changes no bit. */
@@ -312,7 +328,7 @@ template <int PAIRS> struct span_work {
         int page = min(start, committed) / PAGE_TOKENS + threadIdx.x;
         if (threadIdx.x < NEAR_PAGES && page * PAGE_TOKENS < t.slots_end)
             s.pages[page % NEAR_PAGES] =
-                keys_in(op.cache, ((const int32_t *)op.batch.pages)[t.tree.first_page + page], t.head);
+                head_in(op.cache, ((const int32_t *)op.batch.pages)[t.tree.first_page + page], t.head);
         __syncthreads();
         for (int slot = start + KEY_TILE * warp_number(); slot < min(end, committed); slot += KEY_TILE * WARPS)
             score_tile(slot, slot - start);
@@ -327,10 +343,10 @@ template <int PAIRS> struct span_work {
 };
 
 static DEVICE void prefetch_span(const op_attend &op, const query_tile &t, int span) {
-    int slot = span * SPAN + warp_number() / 2 * PAGE_TOKENS, size = op.cache.head_dim * PAGE_TOKENS;
+    int slot = span * SPAN + warp_number() / 2 * PAGE_TOKENS, size = head_bytes(op.cache) / 2;
     if (slot >= t.tree.n_committed + t.tree.n_guesses) return;
     int page = ((const int32_t *)op.batch.pages)[t.tree.first_page + slot / PAGE_TOKENS];
-    prefetch(keys_in(op.cache, page, t.head) + warp_number() % 2 * size, 2 * size);
+    prefetch(head_in(op.cache, page, t.head) + warp_number() % 2 * size, size);
 }
 
 static DEVICE void load_tile(const op_attend &op, const query_tile &t, attention_memory &s) {
@@ -345,8 +361,9 @@ static DEVICE void load_tile(const op_attend &op, const query_tile &t, attention
               &s.queries[1][query][k * WARP + lane_number()]);
 }
 
-template <int PAIRS> static __global__ void __launch_bounds__(THREADS, BLOCKS_EACH) attend(ARGUMENT attention a) {
-    typedef span_work<PAIRS> work;
+template <int PAIRS, bool Q8>
+static __global__ void __launch_bounds__(THREADS, BLOCKS_EACH) attend(ARGUMENT attention a) {
+    typedef span_work<PAIRS, Q8> work;
     __shared__ __align__(16) attention_memory s;
     begin_kernel();
     const op_attend &op = a.op;
@@ -421,6 +438,8 @@ void cuda_attend(backend *b, const op_attend *op) {
     if (!op->q) return;
     int dim = op->cache.head_dim;
     attention a = {*op, (float *)gpu_scratch(g, STORED_FLOATS * sizeof(float)), BLOCKS_EACH * g->n_multiprocessors};
-    launch(b, dim > 128 ? attend<2> : attend<1>, a.n_blocks, THREADS, a);
+    auto wide = op->cache.q8 ? attend<2, true> : attend<2, false>,
+         narrow = op->cache.q8 ? attend<1, true> : attend<1, false>;
+    launch(b, dim > 128 ? wide : narrow, a.n_blocks, THREADS, a);
     launch(b, merge_spans, MIN(a.n_blocks, op->batch.n_rows * op->n_query_heads * 2), THREADS, a);
 }

@@ -5,14 +5,12 @@
 #include <stdlib.h>
 
 extern "C" {
-#include "backend/cpu/interleave.h"
 #include "base/system.h"
 }
 
-static const size_t SLAB_BYTES = 64 << 20,
-                    RESERVED_BYTES = 512 << 20; /* the second for scratch, graphs and the desktop */
+static const size_t RESERVED_BYTES = 512 << 20; /* for scratch, graphs and the desktop */
 
-static void *allocate_dirty(gpu *g, size_t size) {
+void *gpu_allocate(gpu *g, size_t size) {
     void *memory = NULL;
     cudaError_t result = cudaMalloc(&memory, MAX(size, 1));
     if (result == cudaErrorMemoryAllocation) return cudaGetLastError(), (void *)NULL; /* the caller may do without */
@@ -25,7 +23,7 @@ static void *allocate_dirty(gpu *g, size_t size) {
 
 static buffer *allocate(backend *b, uint64_t size) {
     gpu *g = (gpu *)b;
-    void *memory = allocate_dirty(g, size);
+    void *memory = gpu_allocate(g, size);
     queue_send(g); /* so what loading wrote is there before any kernel reads it early */
     return memory && check(g, cudaMemsetAsync(memory, 0, size, g->stream)) && check(g, cudaStreamSynchronize(g->stream))
                ? (buffer *)memory
@@ -51,35 +49,6 @@ void *gpu_scratch(gpu *g, size_t size) {
     g->scratch_bytes = g->scratch ? size : 0;
     if (!g->scratch) check(g, cudaErrorMemoryAllocation);
     return g->scratch;
-}
-
-/* The card hands out memory in steps of 2 MB, and a mixture has tens of thousands of small matrices. */
-static uint8_t *allocate_matrix(gpu *g, size_t size) {
-    size = ROUND_UP(size, 256);
-    if (size > SLAB_BYTES / 8) return (uint8_t *)allocate_dirty(g, size);
-    if (size > g->slab_left) {
-        g->slab = (uint8_t *)allocate_dirty(g, SLAB_BYTES);
-        g->slab_left = g->slab ? SLAB_BYTES : 0;
-    }
-    return g->slab ? g->slab + (g->slab_left -= size) : NULL;
-}
-
-/* The panels that the CPU reads suit the tensor cores too, so only a GGUF's plain rows are put in order. */
-static bool place(backend *b, matrix *m, const void *data, bool) {
-    gpu *g = (gpu *)b;
-    size_t size = weight_matrix_bytes(m->type, m->rows, m->cols), row_bytes = weight_row_bytes(m->type, m->cols);
-    uint8_t *to = allocate_matrix(g, size);
-    if (!to) return false;
-    m->data = (buffer *)to;
-    if (!m->by_rows) return queue_write(g, to, data, size), g->failure == cudaSuccess;
-    for (int first = 0, row = 0; first < m->rows; first = row) {
-        for (; row < m->rows && (row + PANEL_ROWS - first) * row_bytes <= PINNED_BYTES; row += PANEL_ROWS)
-            interleave_panel(g->pinned + (row - first) * row_bytes, m->type, (const uint8_t *)data + row * row_bytes,
-                             row_bytes, MIN(PANEL_ROWS, m->rows - row), m->cols);
-        queue_write(g, to + first * row_bytes, g->pinned, (row - first) * row_bytes);
-    }
-    m->by_rows = false;
-    return g->failure == cudaSuccess;
 }
 
 static void write_buffer(backend *b, buffer *to, const void *data, uint64_t size) {
@@ -177,12 +146,11 @@ backend *cuda_open(weft_error *err) {
     backend *b = &g->base;
     snprintf(b->name, sizeof b->name, "cuda (%.50s)", card.name);
     b->threads = 1, b->free_rows = 24, b->tuning.prefill_rows = MAX_PASS_ROWS;
-    b->destroy = destroy, b->allocate = allocate, b->release = release, b->place = place;
+    b->destroy = destroy, b->allocate = allocate, b->release = release, b->place = cuda_place;
     b->write = write_buffer, b->read = read_buffer, b->available_memory = available_memory,
     b->time_reading = time_reading;
 #define FILL_OP(op) b->op = cuda_##op;
-    FOR_EACH_BASIC_OP(FILL_OP)
-    b->lacks = ~(feature_bit(WEIGHT_FP4) - 1); /* that type, and every feature after it */
+    FOR_EACH_OP(FILL_OP)
     g->n_multiprocessors = card.multiProcessorCount, g->most_shared_bytes = (int)card.sharedMemPerBlockOptin;
     /* Code that was built for an older card does not wait for its inputs by itself. */
     cudaFuncAttributes built;

@@ -35,6 +35,8 @@ inline bool check(gpu *g, cudaError_t result) {
     return result == cudaSuccess;
 }
 
+/* Not zeroed, and freed with the backend. */
+void *gpu_allocate(gpu *g, size_t size);
 /* Memory that is the operation's own until the next one. NULL after a failure, when nothing is launched any more. */
 void *gpu_scratch(gpu *g, size_t size);
 
@@ -53,8 +55,11 @@ void launch(backend *b, void (*kernel)(T), dim3 grid, int threads, const T &argu
 }
 
 #define DECLARE_OP(op) void cuda_##op(backend *b, const op_##op *arguments);
-FOR_EACH_BASIC_OP(DECLARE_OP)
+FOR_EACH_OP(DECLARE_OP)
 #undef DECLARE_OP
+bool cuda_place(backend *b, matrix *m, const void *data, bool dense);
+/* Does nothing if *wanted, on the card, is zero by then. */
+void multiply_if(backend *b, const op_multiply *op, const int32_t *wanted);
 
 /* ---- For kernels ---- */
 
@@ -146,9 +151,16 @@ template <int LANES = WARP> DEVICE float warp_sum(float x) {
     return x;
 }
 
-DEVICE float warp_largest(float x) {
-    UNROLL for (int distance = WARP / 2; distance; distance /= 2) x = fmaxf(x, __shfl_xor_sync(ALL_LANES, x, distance));
+template <int LANES = WARP> DEVICE float warp_largest(float x) {
+    UNROLL for (int distance = LANES / 2; distance; distance /= 2) x =
+        fmaxf(x, __shfl_xor_sync(ALL_LANES, x, distance));
     return x;
+}
+
+/* A whole number that sorts as the float does. */
+DEVICE uint32_t rank_of(float x) {
+    uint32_t bits = __float_as_uint(x + 0.0f);
+    return bits >> 31 ? ~bits : bits | 1u << 31;
 }
 
 DEVICE float sigmoid(float x) { return 1 / (1 + expf(-x)); }

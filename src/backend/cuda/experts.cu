@@ -27,27 +27,51 @@ struct mixture {
     int n_choices, down;
 };
 
+static DEVICE float root_score(float logit) { return sqrtf(logit > 20 ? logit : log1pf(expf(logit))); }
+
+/* For a warp, whose lane i gets the ith best expert. */
+template <int PER_LANE> static DEVICE int choose_experts(const op_experts &op, const float *logits) {
+    uint32_t ranks[PER_LANE];
+    int own = 0;
+    EACH (k, PER_LANE) {
+        int e = min(k * WARP + lane_number(), op.n_experts - 1);
+        float score = op.choice_bias ? root_score(logits[e]) + floats_in(op.choice_bias)[e] : logits[e];
+        ranks[k] = k * WARP + lane_number() < op.n_experts ? max(rank_of(score), 1u) : 0;
+    }
+    for (int choice = 0; choice < op.n_chosen; choice++) {
+        uint32_t best = 0;
+        int place = MAX_EXPERTS;
+        EACH (k, PER_LANE) best = max(best, ranks[k]);
+        best = __reduce_max_sync(ALL_LANES, best);
+        EACH (k, PER_LANE) place = min(place, ranks[k] == best ? k * WARP + lane_number() : MAX_EXPERTS);
+        place = __reduce_min_sync(ALL_LANES, place);
+        EACH (k, PER_LANE)
+            if (k * WARP + lane_number() == place) ranks[k] = 0;
+        if (lane_number() == choice) own = place;
+    }
+    return own;
+}
+
+static DEVICE float weight_of(const op_experts &op, const float *logits, int own) {
+    float logit = lane_number() < op.n_chosen ? logits[own] : -INFINITY;
+    if (op.total_weight > 0) return root_score(logit) * (op.total_weight / (warp_sum(root_score(logit)) + 1e-20f));
+    float largest = __shfl_sync(ALL_LANES, logit, 0), weight = expf(logit - largest),
+          total = op.renormalize ? weight : 0;
+    for (int e = lane_number(); !op.renormalize && e < op.n_experts; e += WARP) total += expf(logits[e] - largest);
+    return weight / warp_sum(total);
+}
+
 static __device__ void route_row(const mixture &m, int row) {
     const op_experts &op = m.op;
     const float *logits = row_in(op.router_logits, row, op.n_experts);
     int lane = lane_number(), own = 0;
-    unsigned taken = 0; /* of this lane's experts */
-    float own_logit = -INFINITY;
-    for (int choice = 0; choice < op.n_chosen; choice++) {
-        float best = -INFINITY;
-        int place = MAX_EXPERTS;
-        for (int e = lane; e < op.n_experts; e += WARP)
-            if (!(taken >> e / WARP & 1) && (place == MAX_EXPERTS || logits[e] > best)) best = logits[e], place = e;
-        float largest = warp_largest(best);
-        place = __reduce_min_sync(ALL_LANES, best < largest ? MAX_EXPERTS : place);
-        if (place % WARP == lane) taken |= 1u << place / WARP;
-        if (lane == choice) own = place, own_logit = logits[place];
-    }
-    float largest = __shfl_sync(ALL_LANES, own_logit, 0), weight = expf(own_logit - largest),
-          total = op.renormalize ? weight : 0;
-    for (int e = lane; !op.renormalize && e < op.n_experts; e += WARP) total += expf(logits[e] - largest);
-    weight /= warp_sum(total);
-    if (lane == op.n_chosen && op.shared_logits) own = op.n_experts, weight = sigmoid(floats_in(op.shared_logits)[row]);
+    if (!op.token_choices)
+        own = op.n_experts <= 8 * WARP ? choose_experts<8>(op, logits) : choose_experts<MAX_EXPERTS / WARP>(op, logits);
+    else if (lane < op.n_chosen)
+        own = ((const int32_t *)op.token_choices)[((const batch_row *)op.rows)[row].token * op.n_chosen + lane];
+    float weight = weight_of(op, logits, own);
+    if (lane == op.n_chosen)
+        own = op.n_experts, weight = op.shared_logits ? sigmoid(floats_in(op.shared_logits)[row]) : 1;
     if (lane < m.n_choices)
         m.routes->experts[row * m.n_choices + lane] = own, m.routes->weights[row * m.n_choices + lane] = weight;
 }
@@ -89,8 +113,8 @@ static __global__ void __launch_bounds__(Block::THREADS, 1 + Block::STAGED) mult
     if (blockIdx.y >= m.routes->n_tiles) return;
     const expert *w = (const expert *)m.op.experts + tile.expert;
     tile_task t = {
-        &w->gate,     &w->up, (int)blockIdx.x, {0, tile.count, tile.uses, m.n_choices}, floats_in(m.hidden.floats),
-        m.hidden.cols};
+        &w->gate,      &w->up, (int)blockIdx.x, {0, tile.count, tile.uses, m.n_choices}, floats_in(m.hidden.floats),
+        m.hidden.cols, false,  m.op.limit};
     if (m.down) t = {&w->down, NULL, 2 * (int)blockIdx.x, {0, tile.count, tile.uses, 1}, m.results, m.op.in.cols};
     if (t.first_panel * PANEL_ROWS < t.weights->rows) shared_block<Block>().run(t, m.down ? m.hidden : m.op.in);
 }
@@ -124,7 +148,7 @@ static __global__ void combine(ARGUMENT mixture m) {
 }
 
 void cuda_experts(backend *b, const op_experts *op) {
-    int n_choices = op->n_chosen + (op->shared_logits != NULL), uses = op->in.n_rows * n_choices, cols = op->in.cols;
+    int n_choices = op->n_chosen + op->shared, uses = op->in.n_rows * n_choices, cols = op->in.cols;
     int tiles = MIN(uses, uses / TILE_TOKENS + op->n_experts + 1), width = ROUND_UP(op->widest, 4);
     buffer *floats = buffer_at(op->work, rounded_bytes(uses, width));
     mixture m = {*op,

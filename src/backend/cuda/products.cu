@@ -6,7 +6,9 @@ struct product {
     matrix matrices[MAX_PRODUCTS];
     buffer *out[MAX_PRODUCTS];
     int end_block[MAX_PRODUCTS];
-    int add, gated;
+    int add, gated, n_rows, n_bands;
+    float limit;
+    const int32_t *wanted;
 };
 
 /* What a multiprocessor should hold, which bounds the registers. */
@@ -22,24 +24,26 @@ static __global__ void __launch_bounds__(Block::THREADS, RESIDENT_THREADS<Block>
     while (blockIdx.x >= p.end_block[i]) i++;
     const matrix &m = p.matrices[i];
     int number = blockIdx.x - (i ? p.end_block[i - 1] : 0), each = Block::tokens_for(m),
-        spans = CEIL_DIV(p.in.n_rows, each);
-    int first = number % spans * each;
+        spans = CEIL_DIV(p.n_rows, each);
+    int first = number % spans * each, panel = number / spans * (p.gated ? Block::PANELS / 2 : Block::PANELS);
+    int skipped = p.n_bands ? panel * PANEL_ROWS / (m.rows / p.n_bands) * p.n_rows : 0;
     tile_task t = {&m,
                    p.gated ? &p.matrices[1] : NULL,
-                   number / spans * (p.gated ? Block::PANELS / 2 : Block::PANELS),
-                   {first, min(each, p.in.n_rows - first)},
-                   floats_in(p.out[i]),
+                   panel,
+                   {skipped + first, min(each, p.n_rows - first)},
+                   floats_in(p.out[i]) - (size_t)skipped * m.rows,
                    m.rows,
-                   p.add != 0};
+                   p.add != 0,
+                   p.limit};
     let_next_start();
-    if (!first && is_usual_float(m)) {
+    if (!first && !p.wanted && is_usual_float(m)) {
         int begin = Block::first_group(t) * GROUP_COLS, end = Block::end_group(t) * GROUP_COLS,
             row = Block::own_panel(t) * PANEL_ROWS;
         for (int last = min(row + PANEL_ROWS, m.rows); row < last; row++)
             prefetch((const uint16_t *)Block::own_matrix(t).data + (size_t)row * m.cols + begin, 2 * (end - begin));
     }
     await_inputs();
-
+    if (p.wanted && !*p.wanted) return;
     shared_block<Block>().run(t, p.in);
 }
 
@@ -47,8 +51,8 @@ template <typename Block> static int count_blocks(product *p) {
     int blocks = 0;
     for (int i = 0; i < (p->gated ? 1 : MAX_PRODUCTS); i++) {
         const matrix &m = p->matrices[i];
-        p->end_block[i] = blocks += CEIL_DIV(m.rows, PANEL_ROWS * Block::PANELS / (1 + p->gated)) *
-                                    CEIL_DIV(p->in.n_rows, Block::tokens_for(m));
+        p->end_block[i] = blocks +=
+            CEIL_DIV(m.rows, PANEL_ROWS * Block::PANELS / (1 + p->gated)) * CEIL_DIV(p->n_rows, Block::tokens_for(m));
     }
     return blocks;
 }
@@ -75,7 +79,7 @@ template <int TILES, bool STAGED> static void launch_split(backend *b, product *
 
 static void start(backend *b, product *p) {
     typedef tile_block<8, 1, 4, true> tall;
-    int rows = p->in.n_rows;
+    int rows = p->n_rows = multiply_rows(&p->in, p->n_bands);
     bool any_float = false, all_float = true, staged = true;
     for (const matrix &m : p->matrices) {
         if (!m.rows) continue;
@@ -96,10 +100,10 @@ static void set_matrix(matrix *to, const matrix &m) {
     to->data = m.data, to->block_scales = m.block_scales, to->bias = m.bias;
 }
 
-void cuda_multiply(backend *b, const op_multiply *op) {
+void multiply_if(backend *b, const op_multiply *op, const int32_t *wanted) {
     product p;
     memset(&p, 0, sizeof p);
-    p.in = op->in, p.add = op->add;
+    p.in = op->in, p.add = op->add, p.n_bands = op->n_bands, p.wanted = wanted;
     /* Backwards: the small matrices come last, but their blocks take longest. */
     for (int i = 0; i < op->n_matrices; i++) {
         set_matrix(&p.matrices[op->n_matrices - 1 - i], op->matrices[i]);
@@ -108,10 +112,12 @@ void cuda_multiply(backend *b, const op_multiply *op) {
     start(b, &p);
 }
 
+void cuda_multiply(backend *b, const op_multiply *op) { multiply_if(b, op, NULL); }
+
 void cuda_gated(backend *b, const op_gated *op) {
     product p;
     memset(&p, 0, sizeof p);
-    p.in = op->in, p.gated = 1, p.out[0] = op->out;
+    p.in = op->in, p.gated = 1, p.limit = op->limit, p.out[0] = op->out;
     set_matrix(&p.matrices[0], op->gate), set_matrix(&p.matrices[1], op->up);
     start(b, &p);
 }

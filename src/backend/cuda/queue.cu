@@ -4,7 +4,7 @@
 
 #include <stdlib.h>
 
-enum { MOST_KERNELS = 64, MOST_GRAPHS = 256, FEWEST_FOR_GRAPH = 6, MOST_WRITES = 16, PARCEL_BYTES = 3584 };
+enum { MOST_KERNELS = 128, MOST_GRAPHS = 256, FEWEST_FOR_GRAPH = 6, MOST_WRITES = 16, PARCEL_BYTES = 3584 };
 
 struct noted_launch {
     const void *kernel;
@@ -144,8 +144,10 @@ static void configure(gpu *g, const void *kernel, int shared_bytes) {
     while (*known && *known != kernel) known++;
     if (*known) return;
     *known = kernel;
-    if (shared_bytes)
-        check(g, cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, g->most_shared_bytes));
+    cudaFuncAttributes built;
+    if (shared_bytes && check(g, cudaFuncGetAttributes(&built, kernel)))
+        check(g, cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
+                                      g->most_shared_bytes - (int)built.sharedSizeBytes));
     if (g->overlaps)
         check(g, cudaFuncSetAttribute(kernel, cudaFuncAttributePreferredSharedMemoryCarveout,
                                       cudaSharedmemCarveoutMaxShared));

@@ -3,22 +3,6 @@
 
 enum { THREADS = 256, WARPS = THREADS / WARP };
 
-template <typename F> DEVICE float integer_weight(const matrix &m, int row, unsigned col) {
-    block_row b = {block_at<F>(m, row / PANEL_ROWS, col), row % PANEL_ROWS / 4, row % 4};
-    scaling s = F::scales(b, col % F::COLS / F::SPAN * F::SPAN);
-    return s.scale * (float)(F::codes(b, col % F::COLS / 4 * 4) >> col % 4 * 8 & 255) - s.offset;
-}
-
-/* Integer types have their padding too. */
-static __device__ float weight_at(const matrix &m, int row, int col) {
-#define WEIGHT_CASE(TYPE, ...)                                                                                         \
-    case WEIGHT_##TYPE: return integer_weight<format<WEIGHT_##TYPE>>(m, row, col);
-    switch (m.type) {
-        EACH_INTEGER_TYPE(WEIGHT_CASE)
-    default: return col < m.cols ? float_weight(m, row, col) : 0;
-    }
-}
-
 static __global__ void embed(ARGUMENT op_embed op) {
     begin_kernel();
     int row = blockIdx.y, token = ((const batch_row *)op.batch.rows)[row].token, cols = op.table.cols;
@@ -58,7 +42,7 @@ struct column_factors {
         int cols = op.out.cols;
         norm = pair_at(floats_in(op.norm), col, op.norm ? cols : 0),
         bias = pair_at(floats_in(op.norm_bias), col, op.norm_bias ? cols : 0);
-        scales = pair_at(floats_in(op.channel_scales), col, op.channel_scales ? cols : 0);
+        scales = pair_at(floats_in(op.out.channel_scales), col, op.out.channel_scales ? cols : 0);
     }
 };
 
@@ -90,7 +74,8 @@ static __global__ void __launch_bounds__(THREADS) prepare(ARGUMENT op_prepare op
             if (col < cols) row_in(op.out.floats, row, cols)[col] = x.x;
             if (col + 1 < cols) row_in(op.out.floats, row, cols)[col + 1] = x.y;
         }
-        if (op.out.rounded) round_group(op.out, row, col / GROUP_COLS, op.channel_scales ? rotate(x, own.scales) : x);
+        if (op.out.rounded)
+            round_group(op.out, row, col / GROUP_COLS, op.out.channel_scales ? rotate(x, own.scales) : x);
         col += 2 * gridDim.x * THREADS;
         own = column_factors(op, col), x = pair_at(in, col, cols);
     }

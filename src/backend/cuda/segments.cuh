@@ -137,8 +137,6 @@ DEVICE void add_integers(lane_sums (&sums)[TILES], const matrix &m, int panel, c
 
 /* ---- Float types. Tensor cores take 11 bits of a float, so each goes in as a head and a tail. ---- */
 
-__host__ DEVICE bool is_usual_float(const matrix &m) { return m.type == WEIGHT_BF16 && m.cols % GROUP_COLS == 0; }
-
 DEVICE float head_of(float x) { return __uint_as_float(__float_as_uint(x) & 0xFFFFE000); }
 
 DEVICE void mma_floats(float (&low)[2], float (&high)[2], const float (&a)[4], float b0, float b1) {
@@ -190,12 +188,11 @@ DEVICE void add_usual_floats(lane_sums &sums, const matrix &m, int panel, const 
         uint4 packed[4];
         EACH (r, 4) packed[r] = *(const uint4 *)(rows[r] + col);
         float4 in[] = {*(const float4 *)(x + col), *(const float4 *)(x + col + 4)};
+        float eights[4][8];
+        EACH (r, 4) widen_eight(eights[r], m.type, packed[r]);
         EACH (half, 2) {
             float w[4][4];
-            EACH (r, 4) {
-                uint32_t twos[] = {half ? packed[r].z : packed[r].x, half ? packed[r].w : packed[r].y};
-                EACH (i, 4) w[r][i] = __uint_as_float(i % 2 ? twos[i / 2] & 0xFFFF0000 : twos[i / 2] << 16);
-            }
+            EACH (i, 16) w[i / 4][i % 4] = eights[i / 4][4 * half + i % 4];
             add_sixteen<false>(sums, w, in[half]);
         }
     }

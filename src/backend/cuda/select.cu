@@ -1,13 +1,10 @@
-/* The operations that pick: the largest values, and chosen rows. */
+/* The largest values of each row, and what is done with the largest logits. */
 #include "backend/cuda/weights.cuh"
 
 enum { TOP_THREADS = MAX_TOP, MOST_CONTENDERS = 4096 };
 
 /* Orders as the value, and then as the place reversed. No two are equal, and none is 0. */
-DEVICE uint64_t rank_key(float value, int place) {
-    uint32_t bits = __float_as_uint(value + 0.0f);
-    return (uint64_t)(bits >> 31 ? ~bits : bits | 1u << 31) << 32 | (uint32_t)~place;
-}
+DEVICE uint64_t rank_key(float value, int place) { return (uint64_t)rank_of(value) << 32 | (uint32_t)~place; }
 
 struct ranking {
     op_top op;
@@ -133,38 +130,4 @@ void cuda_refine(backend *b, const op_refine *op) {
     op_top choice = {op->logits, op->in.n_rows, op->remainder.rows, count, (buffer *)s->places, (buffer *)s->values};
     cuda_top(b, &choice);
     launch(b, refine, dim3(count, op->in.n_rows), 8 * WARP, refinement{*op, s->places});
-}
-
-struct gathering {
-    op_gather op;
-    int block_bytes, n_blocks, together; /* rows that are interleaved */
-    uint8_t unit_of[MAX_BLOCK_BYTES];    /* for each byte of a block, the size of the unit that starts there, or 0 */
-};
-
-static __global__ void gather(ARGUMENT gathering g) {
-    begin_kernel();
-    int from = ((const int32_t *)g.op.rows)[blockIdx.x], to = g.op.first + blockIdx.x,
-        size = g.block_bytes * g.n_blocks;
-    for (int i = threadIdx.x; i < size; i += blockDim.x) {
-        int unit = g.unit_of[i % g.block_bytes];
-        auto place = [&](const matrix &m, int row) {
-            return (uint8_t *)m.data + ((size_t)(row / g.together) * size + i) * g.together + row % g.together * unit;
-        };
-        if (unit == 4) *(uint32_t *)place(g.op.to, to) = *(const uint32_t *)place(g.op.from, from);
-        else if (unit == 2) *(uint16_t *)place(g.op.to, to) = *(const uint16_t *)place(g.op.from, from);
-        else if (unit) *place(g.op.to, to) = *place(g.op.from, from);
-    }
-}
-
-void cuda_gather(backend *b, const op_gather *op) {
-    const weight_format *format = &weight_formats[op->to.type];
-    gathering g = {*op,
-                   format->block_bytes,
-                   (int)weight_row_bytes(op->to.type, op->to.cols) / format->block_bytes,
-                   is_float(op->to.type) ? 1 : PANEL_ROWS,
-                   {(uint8_t)format->block_bytes}};
-    int at = 0;
-    for (const uint8_t *field = format->fields; *field; field++)
-        for (int end = at + *field; at < end; at += g.unit_of[at]) g.unit_of[at] = MIN(*field, 4);
-    launch(b, gather, op->count, 1024, g);
 }

@@ -19,7 +19,12 @@ struct tile_task {
     float *out;
     int out_stride;
     bool add;
+    float limit; /* as in op_gated */
 };
+
+DEVICE float gate(float x, float up, float limit) {
+    return limit > 0 ? silu(fminf(x, limit)) * fmaxf(fminf(up, limit), -limit) : silu(x) * up;
+}
 
 /* There are TEAMS teams, SEGMENTS or one. A team has a warp for each of PANELS panels, times TILES tiles.
  * A STAGED block has code only for q4 and the usual floats; any other reads all types straight from memory. */
@@ -166,7 +171,7 @@ template <int TILES_, int TEAMS_, int PANELS_, bool STAGED_> struct tile_block {
                       *out = t.out + (size_t)t.tokens.output(token) * t.out_stride + row;
                 if constexpr (PANELS > 1)
                     if (t.up)
-                        x = t.up->rows ? silu(x) * total(*t.up, member + 1, i / PANELS, row)
+                        x = t.up->rows ? gate(x, total(*t.up, member + 1, i / PANELS, row), t.limit)
                                        : x * ((1 + erff(x * (float)M_SQRT1_2)) / 2);
                 /* The only thread to add there, which so need not wait for the old value. */
                 if (t.add) atomicAdd(out, x);

@@ -3,6 +3,9 @@
 
 #include "backend/cuda/device.cuh"
 
+#define GRID static __device__ const uint32_t
+#include "quant/iq_grids.h"
+
 /* One row of a panel's block. Loads take four rows at once, so a thread that reads them all pays for one. */
 struct block_row {
     const uint8_t *block;
@@ -17,7 +20,13 @@ struct block_row {
         return (row < 2 ? x.x : x.y) >> row % 2 * 16 & 0xFFFF;
     }
     DEVICE float half(int at) const { return __half2float(__ushort_as_half(bits16(at))); }
-    DEVICE uint32_t byte(int at, unsigned i) const { return word(at + i / 4 * 4) >> i % 4 * 8 & 255; }
+    /* Item i of numbers that lie one after the other. */
+    DEVICE uint32_t packed(int at, unsigned bits, unsigned i) const {
+        return word(at + i * bits / 32 * 4) >> i * bits % 32 & (1 << bits) - 1;
+    }
+    DEVICE uint32_t byte(int at, unsigned i) const { return packed(at, 8, i); }
+    /* Of FP4, a field of one byte. */
+    DEVICE float power(int at) const { return ldexpf(0.5f, (int)block[at * PANEL_ROWS + 4 * quad + row] - 127); }
     /* Items i..i + 4 of numbers that are dealt out over `run` bytes, one to a byte. */
     DEVICE uint32_t dealt(int at, unsigned bits, unsigned run, unsigned i) const {
         unsigned layer = i / run, layers = 8 / bits;
@@ -32,17 +41,22 @@ struct scaling {
 
 DEVICE scaling centred(float scale, float zero) { return {scale, scale * zero}; }
 
-DEVICE uint32_t look_up(uint4 table, uint32_t indices) {
-    uint32_t picks = __byte_perm(indices | indices >> 4, 0, 0x4420);
+/* Four indices: from one in each byte to one in each nibble. */
+DEVICE uint32_t as_nibbles(uint32_t indices) { return __byte_perm(indices | indices >> 4, 0, 0x4420); }
+/* Four bits, as one in each byte. */
+DEVICE uint32_t as_bytes(uint32_t bits) { return (bits & 15) * 0x00204081 & 0x01010101; }
+
+DEVICE uint32_t look_up(uint4 table, uint32_t picks) {
     return __byte_perm(__byte_perm(table.x, table.y, picks & 0x7777), __byte_perm(table.z, table.w, picks & 0x7777),
                        0x3210 | (picks & 0x8888) >> 1);
 }
 
 DEVICE uint32_t iq4_look_up(uint32_t indices) {
-    return look_up({0x3F2D1801, 0x766A5D4F, 0xA6998D81, 0xF1D9C5B5}, indices);
+    return look_up({0x3F2D1801, 0x766A5D4F, 0xA6998D81, 0xF1D9C5B5}, as_nibbles(indices));
 }
+DEVICE uint32_t fp4_look_up(uint32_t picks) { return look_up({0x0F0E0D0C, 0x18141210, 0x090A0B0C, 0x00040608}, picks); }
 DEVICE uint32_t five_bits(block_row b, int at, unsigned i) {
-    return b.dealt(at + 4, 4, 16, i) | ((b.word(at) >> i & 15) * 0x00204081 & 0x01010101) << 4;
+    return b.dealt(at + 4, 4, 16, i) | as_bytes(b.word(at) >> i) << 4;
 }
 
 DEVICE scaling k_scaling(block_row b, unsigned i) {
@@ -56,6 +70,19 @@ DEVICE scaling k_scaling(block_row b, unsigned i) {
 
 DEVICE int sub_scale(uint32_t low, uint32_t high) { return (int)((low & 15) | (high & 3) << 4) - 32; }
 
+/* Columns i..i + 4, of the eight that the signs are for. quant/gguf_blocks.h explains a grid's entries. */
+DEVICE uint32_t iq2_look_up(uint32_t entry, uint32_t signs, unsigned i) {
+    return __byte_perm(0x12442333, 0x56, as_nibbles(entry >> (i & 4) & 0x0F0F0F0F | as_bytes(signs >> (i & 4))));
+}
+DEVICE uint32_t iq3_look_up(uint4 table, uint32_t entry, uint32_t signs, unsigned i) {
+    return look_up(table, as_nibbles(entry | as_bytes(signs >> (i & 4))));
+}
+/* Of seven signs, with the eighth that makes the minuses even. */
+DEVICE uint32_t even_signs(uint32_t bits) { return bits & 127 | __popc(bits & 127) << 7; }
+DEVICE scaling odd_scaling(block_row b, uint32_t sub_scale, float unit, float zero) {
+    return centred(b.half(0) * unit * (float)(2 * sub_scale + 1), zero);
+}
+
 /* X(type, columns and bytes of a block, columns that share a scale, codes of columns i..i + 4, scaling of column i) */
 /* clang-format off */
 #define EACH_INTEGER_TYPE(X) \
@@ -67,8 +94,8 @@ DEVICE int sub_scale(uint32_t low, uint32_t high) { return (int)((low & 15) | (h
     X(Q5_1, 32, 24, 32, five_bits(b, 4, i), (scaling{b.half(0), -b.half(2)})) \
     X(Q8_0, 32, 34, 32, b.word(2 + i) ^ 0x80808080, centred(b.half(0), 128)) \
     X(IQ4_NL, 32, 18, 32, iq4_look_up(b.dealt(2, 4, 16, i)), centred(b.half(0), 128)) \
-    X(MXFP4, 32, 17, 32, look_up({0x0F0E0D0C, 0x18141210, 0x090A0B0C, 0x00040608}, b.dealt(1, 4, 16, i)), \
-      centred(ldexpf(0.5f, (int)b.block[4 * b.quad + b.row] - 127), 12)) \
+    X(MXFP4, 32, 17, 32, fp4_look_up(as_nibbles(b.dealt(1, 4, 16, i))), centred(b.power(0), 12)) \
+    X(FP4, 32, 17, 32, fp4_look_up(b.packed(0, 16, i / 4)), centred(b.power(16), 12)) \
     X(Q2_K, 256, 84, 16, b.dealt(16, 2, 32, i), \
       (scaling{b.half(80) * (b.byte(0, i / 16) & 15), b.half(82) * (b.byte(0, i / 16) >> 4)})) \
     X(Q3_K, 256, 110, 16, b.dealt(32, 2, 32, i) | b.dealt(0, 1, 32, i) << 2, \
@@ -78,7 +105,24 @@ DEVICE int sub_scale(uint32_t low, uint32_t high) { return (int)((low & 15) | (h
     X(Q6_K, 256, 210, 16, b.dealt(0, 4, 64, i) | b.dealt(128, 2, 32, i) << 4, \
       centred(b.half(208) * (int8_t)b.byte(192, i / 16), 32)) \
     X(IQ4_XS, 256, 136, 32, iq4_look_up(b.dealt(8, 4, 16, i)), \
-      centred(b.half(0) * sub_scale(b.word(4) >> i / 32 * 4, b.bits16(2) >> i / 32 * 2), 128))
+      centred(b.half(0) * sub_scale(b.word(4) >> i / 32 * 4, b.bits16(2) >> i / 32 * 2), 128)) \
+    X(IQ2_XXS, 256, 66, 32, \
+      iq2_look_up(iq2_xxs_grid[b.word(2 + i / 32 * 8) >> i % 32 / 8 * 8 & 255], \
+                  even_signs(b.word(6 + i / 32 * 8) >> i / 8 % 4 * 7), i), \
+      odd_scaling(b, b.word(6 + i / 32 * 8) >> 28, 0.125f, 43)) \
+    X(IQ2_XS, 256, 74, 16, \
+      iq2_look_up(iq2_xs_grid[b.packed(2, 16, i / 8) & 511], even_signs(b.packed(2, 16, i / 8) >> 9), i), \
+      odd_scaling(b, b.packed(66, 4, i / 16), 0.125f, 43)) \
+    X(IQ2_S, 256, 82, 16, iq2_look_up(iq2_s_grid[b.byte(2, i / 8) | b.packed(66, 2, i / 8) << 8], b.byte(34, i / 8), i), \
+      odd_scaling(b, b.packed(74, 4, i / 16), 0.125f, 43)) \
+    X(IQ3_XXS, 256, 98, 32, \
+      iq3_look_up({0x324A3A42, 0x225A2A52, 0x126A1A62, 0x007C0A72}, iq3_xxs_grid[b.byte(2, i / 4)], \
+                  even_signs(b.word(66 + i / 32 * 4) >> i / 8 % 4 * 7), i), \
+      odd_scaling(b, b.word(66 + i / 32 * 4) >> 28, 0.25f, 62)) \
+    X(IQ3_S, 256, 110, 32, \
+      iq3_look_up({0x0C120E10, 0x08160A14, 0x041A0618, 0x001E021C}, \
+                  iq3_s_grid[b.byte(2, i / 4) | b.packed(66, 1, i / 4) << 8], b.byte(74, i / 8), i), \
+      odd_scaling(b, b.packed(106, 4, i / 32), 1, 15))
 /* clang-format on */
 
 template <weight_type> struct format;
@@ -106,6 +150,35 @@ DEVICE float float_weight(const matrix &m, int row, int col) {
     unsigned byte = ((const uint8_t *)m.data)[at];
     return __half2float(__ushort_as_half((byte & 0x80) << 8 | (byte & 0x7F) << 7)) * 256 *
            row_in(m.block_scales, row / FP8_BLOCK, CEIL_DIV(m.cols, FP8_BLOCK))[col / FP8_BLOCK];
+}
+
+template <typename F> DEVICE float integer_weight(const matrix &m, int row, unsigned col) {
+    block_row b = {block_at<F>(m, row / PANEL_ROWS, col), row % PANEL_ROWS / 4, row % 4};
+    scaling s = F::scales(b, col % F::COLS / F::SPAN * F::SPAN);
+    return s.scale * (float)(F::codes(b, col % F::COLS / 4 * 4) >> col % 4 * 8 & 255) - s.offset;
+}
+
+/* Integer types have their padding too. */
+inline __device__ __noinline__ float weight_at(const matrix &m, int row, int col) {
+#define WEIGHT_CASE(TYPE, ...)                                                                                         \
+    case WEIGHT_##TYPE: return integer_weight<format<WEIGHT_##TYPE>>(m, row, col);
+    switch (m.type) {
+        EACH_INTEGER_TYPE(WEIGHT_CASE)
+    default: return col < m.cols ? float_weight(m, row, col) : 0;
+    }
+}
+
+__host__ DEVICE bool is_usual_float(const matrix &m) {
+    return (m.type == WEIGHT_BF16 || m.type == WEIGHT_F16) && m.cols % GROUP_COLS == 0;
+}
+
+/* Of such a type. */
+DEVICE void widen_eight(float (&out)[8], weight_type type, uint4 packed) {
+    uint32_t twos[] = {packed.x, packed.y, packed.z, packed.w};
+    if (type == WEIGHT_BF16)
+        EACH (i, 8) out[i] = __uint_as_float(i % 2 ? twos[i / 2] & 0xFFFF0000 : twos[i / 2] << 16);
+    else
+        EACH (i, 8) out[i] = __half2float(__ushort_as_half(twos[i / 2] >> i % 2 * 16));
 }
 
 /* ---- Rounded inputs. Eight tokens share a record for each group: their codes, scales, and sums of 16 values. ---- */

@@ -1,0 +1,99 @@
+/* Moving weights: onto the card and into panels, and from one matrix's rows to another's. */
+#include "backend/cuda/weights.cuh"
+
+enum { THREADS = 256, SLAB_BYTES = 64 << 20, UPLOAD_BYTES = 16 << 20 };
+
+struct row_layout {
+    int block_bytes, row_bytes, together; /* rows that are interleaved */
+    uint8_t unit_of[MAX_BLOCK_BYTES];     /* for each byte of a block, the size of the unit that starts there, or 0 */
+
+    row_layout(const matrix &m)
+        : block_bytes(weight_formats[m.type].block_bytes), row_bytes((int)weight_row_bytes(m.type, m.cols)),
+          together(is_float(m.type) ? 1 : PANEL_ROWS), unit_of{(uint8_t)block_bytes} {
+        int at = 0;
+        for (const uint8_t *field = weight_formats[m.type].fields; *field; field++)
+            for (int end = at + *field; at < end; at += unit_of[at]) unit_of[at] = MIN(*field, 4);
+    }
+    DEVICE int unit(int at) const { return unit_of[at % block_bytes]; }
+    DEVICE uint8_t *place(buffer *data, int row, int at) const {
+        return (uint8_t *)data + ((size_t)(row / together) * row_bytes + at) * together + row % together * unit(at);
+    }
+};
+
+struct interleaving {
+    row_layout layout;
+    buffer *panels;
+    const uint8_t *plain, *exponents; /* the second for FP4, whose blocks lack their last byte */
+    int n_rows;
+};
+
+/* A lane for each row of a panel. */
+static __global__ void interleave(ARGUMENT interleaving job) {
+    begin_kernel();
+    const row_layout &l = job.layout;
+    int row = blockIdx.x * PANEL_ROWS + lane_number(), size = l.block_bytes;
+    for (int block = blockIdx.y * THREADS / WARP + warp_number(); block * size < l.row_bytes;
+         block += gridDim.y * THREADS / WARP) {
+        size_t number = (size_t)row * (l.row_bytes / size) + block;
+        const uint8_t *from = job.plain + number * (size - !!job.exponents);
+        for (int at = 0; at < size; at += l.unit_of[at]) {
+            uint8_t *to = l.place(job.panels, row, block * size + at);
+            for (int i = 0; i < l.unit_of[at]; i++)
+                to[i] = row >= job.n_rows ? 0 : job.exponents && at == size - 1 ? job.exponents[number] : from[at + i];
+        }
+    }
+}
+
+/* The card hands out memory in steps of 2 MB, and a mixture has tens of thousands of small matrices. */
+static uint8_t *allocate_matrix(gpu *g, size_t size) {
+    size = ROUND_UP(size, 256);
+    if (size > SLAB_BYTES / 8) return (uint8_t *)gpu_allocate(g, size);
+    if (size > g->slab_left) {
+        g->slab = (uint8_t *)gpu_allocate(g, SLAB_BYTES);
+        g->slab_left = g->slab ? SLAB_BYTES : 0;
+    }
+    return g->slab ? g->slab + (g->slab_left -= size) : NULL;
+}
+
+/* The panels that the CPU reads suit the tensor cores too, so only plain rows are put in order. */
+bool cuda_place(backend *b, matrix *m, const void *data, bool) {
+    gpu *g = (gpu *)b;
+    size_t size = weight_matrix_bytes(m->type, m->rows, m->cols), plain_bytes = matrix_row_bytes(m);
+    if (!(m->data = (buffer *)allocate_matrix(g, size))) return false;
+    if (!m->by_rows) return queue_write(g, m->data, data, size), g->failure == cudaSuccess;
+    uint8_t *plain = (uint8_t *)gpu_scratch(g, UPLOAD_BYTES);
+    interleaving job = {row_layout(*m), NULL, plain};
+    size_t row_bytes = job.layout.row_bytes, apart = row_bytes - plain_bytes;
+    for (int first = 0; plain && first < m->rows; first += job.n_rows) {
+        job.n_rows = MIN(m->rows - first, (int)(UPLOAD_BYTES / row_bytes / PANEL_ROWS * PANEL_ROWS));
+        job.panels = buffer_at(m->data, first * row_bytes);
+        job.exponents = apart ? plain + job.n_rows * plain_bytes : NULL;
+        queue_write(g, plain, (const uint8_t *)data + first * plain_bytes, job.n_rows * plain_bytes);
+        if (apart) queue_write(g, (void *)job.exponents, buffer_at(m->block_scales, first * apart), job.n_rows * apart);
+        launch(b, interleave, dim3(CEIL_DIV(job.n_rows, PANEL_ROWS), 4), THREADS, job);
+    }
+    m->by_rows = false, m->block_scales = NULL;
+    return g->failure == cudaSuccess;
+}
+
+struct gathering {
+    op_gather op;
+    row_layout layout;
+};
+
+static __global__ void gather(ARGUMENT gathering g) {
+    begin_kernel();
+    int row = ((const int32_t *)g.op.rows)[blockIdx.x];
+    for (int at = threadIdx.x; at < g.layout.row_bytes; at += blockDim.x) {
+        const uint8_t *from = g.layout.place(g.op.from.data, row, at);
+        uint8_t *to = g.layout.place(g.op.to.data, g.op.first + blockIdx.x, at);
+        int unit = g.layout.unit(at);
+        if (unit == 4) *(uint32_t *)to = *(const uint32_t *)from;
+        else if (unit == 2) *(uint16_t *)to = *(const uint16_t *)from;
+        else if (unit) *to = *from;
+    }
+}
+
+void cuda_gather(backend *b, const op_gather *op) {
+    launch(b, gather, op->count, 1024, gathering{*op, row_layout(op->to)});
+}
