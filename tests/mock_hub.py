@@ -29,6 +29,7 @@ class Repository:
     commit: str = "c0ffee00" * 5
     gated: bool = False
     private: bool = False
+    lists_commits: bool = True
     listing_changes: dict = field(default_factory=dict)  # file name: what its entry says instead
 
     def entry(self, name, may_read):
@@ -153,6 +154,8 @@ class MockHub:
         if action == "revision":
             siblings = [{"rfilename": file} for file in repository.files]
             return Reply(200, json.dumps({"id": name, "sha": repository.commit, "siblings": siblings}).encode())
+        if action == "tree" and rest != ["main"] and not repository.lists_commits:
+            return Reply(404, b"")
         if action == "tree":
             return self.page(request, repository, int(query.get("cursor", ["0"])[0]), may_read)
         if not may_read:

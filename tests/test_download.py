@@ -122,6 +122,11 @@ def test_shard_in_a_folder_with_an_odd_name(weft, sharded):
     assert contents(pull(weft)) == sharded.files
 
 
+def test_a_mirror_that_lists_only_branches(weft, model):
+    model.lists_commits = False
+    assert contents(pull(weft)) == model.files
+
+
 def test_renamed_model(weft, hub, model):
     model.private, hub.renamed["old/name"] = True, NAME
     assert contents(pull(weft, "old/name", env={"HF_TOKEN": hub.TOKEN})) == model.files

@@ -9,12 +9,7 @@
 
 #include "quant/weights.h"
 
-/* What a card's kernels may call too. */
-#ifdef __CUDACC__
-#define ANYWHERE static inline __host__ __device__
-#else
-#define ANYWHERE static inline
-#endif
+#include <math.h>
 
 /* An address in a backend's memory. Only the backend may look behind it. */
 typedef struct buffer buffer;
@@ -169,6 +164,39 @@ typedef struct {
     int32_t n_rows, cols, count;
     buffer *places, *values; /* [n_rows][count]; places are int32 */
 } op_top;
+
+/* Noise is -ln(-ln u) with u from 32 bits, so no token further than this below the best can win. */
+#define NOISE_RANGE 26.1f
+
+ANYWHERE uint32_t noise_bits(uint64_t key, int32_t token) {
+    return (uint32_t)(mix64(key + 0x9e3779b97f4a7c15u * (uint64_t)token) >> 32);
+}
+
+/* The leading ones of u bound the noise, which spares most tokens the logarithms. */
+static inline float noise_ceiling(uint32_t bits) {
+    return 0.6932f * (float)(__builtin_clzll((uint64_t)(uint32_t)~bits << 32 | 1u << 31) + 1);
+}
+
+/* Within a thousandth of the sampler's own. */
+ANYWHERE float rough_noise(uint32_t bits) {
+    return -logf(bits >> 31 ? -log1pf(((float)~bits + 0.5f) * -0x1p-32f) : -logf(((float)bits + 0.5f) * 0x1p-32f));
+}
+
+/* Of some logits, with (logit - bar) / temperature as their scores. */
+typedef struct {
+    float mass;     /* the sum of e to each score */
+    float luckiest; /* the highest score plus noise, or -NOISE_RANGE if that is higher */
+} logit_tail;
+
+enum { TAIL_PARTS = 64 };
+
+/* Sums up the logits of one row that are at most `bar`, so that the host need not read them. */
+typedef struct {
+    buffer *logits, *out; /* logit_tail[TAIL_PARTS], each of some of them */
+    int32_t cols;
+    float bar, temperature;
+    uint64_t key; /* of the noise */
+} op_tail;
 
 /* Row first + i of `to` becomes row rows[i] of `from`, which has the same type and width. */
 typedef struct {
@@ -357,8 +385,8 @@ typedef struct {
     buffer *shared_logits;               /* [rows], whose sigmoid weighs it; NULL for a weight of 1 */
     buffer *experts;                     /* expert[n_experts], then the shared one */
     int32_t n_experts, n_chosen, widest; /* of the experts */
-    bool only_q4;
-    buffer *work; /* of expert_work_bytes() */
+    uint32_t types;                      /* a bit for each weight_type among their matrices */
+    buffer *work;                        /* of expert_work_bytes() */
     buffer *out;
     bool cached;  /* the routed experts come through the backend's expert cache */
     bool on_host; /* as their matrices are */
@@ -410,7 +438,7 @@ typedef struct {
 
 /* clang-format off */
 #define FOR_EACH_OP(X) \
-    X(embed) X(angles) X(prepare) X(multiply) X(gated) X(refine) X(top) X(gather) X(attend) X(move_slots) X(delta) \
-    X(delta_commit) X(latent) X(latent_commit) X(mix_streams) X(update_streams) X(experts) X(copy) X(move_rows) \
-    X(sum_squares)
+    X(embed) X(angles) X(prepare) X(multiply) X(gated) X(refine) X(top) X(tail) X(gather) X(attend) X(move_slots) \
+    X(delta) X(delta_commit) X(latent) X(latent_commit) X(mix_streams) X(update_streams) X(experts) X(copy) \
+    X(move_rows) X(sum_squares)
 /* clang-format on */

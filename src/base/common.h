@@ -14,8 +14,15 @@
 
 static inline bool starts_with(const char *text, const char *start) { return !strncmp(text, start, strlen(start)); }
 
+/* What a card's kernels may call too. */
+#ifdef __CUDACC__
+#define ANYWHERE static inline __host__ __device__
+#else
+#define ANYWHERE static inline
+#endif
+
 /* Scrambles 64 bits one to one (the SplitMix64 finaliser). */
-static inline uint64_t mix64(uint64_t x) {
+ANYWHERE uint64_t mix64(uint64_t x) {
     x = (x ^ (x >> 30)) * 0xbf58476d1ce4e5b9u;
     x = (x ^ (x >> 27)) * 0x94d049bb133111ebu;
     return x ^ (x >> 31);

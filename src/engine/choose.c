@@ -36,7 +36,7 @@ static int32_t sample_allowed(engine *e, job *j, int output) {
             best[i] = e->best[output][i];
             if (best[i].token < e->sampler.n_tokens && !rule->allows(rule, best[i].token)) best[i].token = INT32_MAX;
         }
-        int32_t token = sampler_choose_among(&e->sampler, &j->options.sampling, best, BEST_LOGITS, j->tokens.ids,
+        int32_t token = sampler_choose_among(&e->sampler, &j->options.sampling, best, BEST_LOGITS, NULL, j->tokens.ids,
                                              j->tokens.count, j->n_prompt);
         if (token >= 0) return token;
         if (!read_row(e, j, output)) return -1;

@@ -57,7 +57,7 @@ typedef struct {
     projection router; /* the experts read the same input */
     expert_weights *experts;
     buffer *table; /* the same, for the backend */
-    bool only_q4;
+    uint32_t types;
     buffer *choice_bias, *token_choices;
 } moe_weights;
 

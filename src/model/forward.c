@@ -148,9 +148,30 @@ bool model_read_top(model *m, candidate *out, int n_rows, int cols, int count, w
     return true;
 }
 
+static bool read_tail(backend *device, const op_tail *op, logit_tail *all, weft_error *err) {
+    logit_tail parts[TAIL_PARTS];
+    device->tail(device, op);
+    if (!device->read(device, parts, op->out, sizeof parts, err)) return false;
+    *all = parts[0];
+    for (int i = 1; i < TAIL_PARTS; i++)
+        *all = (logit_tail){all->mass + parts[i].mass, fmaxf(all->luckiest, parts[i].luckiest)};
+    return true;
+}
+
 int32_t model_sample(model *m, sampler *s, const sampling *how, int output, const candidate best[BEST_LOGITS],
                      const token_list *history, size_t n_prompt, weft_error *err) {
-    int32_t token = sampler_choose_among(s, how, best, BEST_LOGITS, history->ids, history->count, n_prompt);
+    int32_t token = sampler_choose_among(s, how, best, BEST_LOGITS, NULL, history->ids, history->count, n_prompt);
+    if (token < 0 && how->temperature > 0) {
+        logit_tail tail;
+        op_tail op = {buffer_at(m->scratch.logits, sizeof(float) * (uint64_t)output * (uint64_t)m->shape.vocabulary),
+                      m->scratch.top,
+                      s->n_tokens,
+                      best[BEST_LOGITS - 1].score,
+                      how->temperature,
+                      sampler_noise_key(how, history->count)};
+        if (!read_tail(m->backend, &op, &tail, err)) return -1;
+        token = sampler_choose_among(s, how, best, BEST_LOGITS, &tail, history->ids, history->count, n_prompt);
+    }
     if (token >= 0) return token;
     if (!m->logits && !(m->logits = arena_alloc(&m->memory, (size_t)m->shape.vocabulary, sizeof *m->logits)))
         return FAIL_MEMORY(err), -1;

@@ -70,11 +70,11 @@ void moe_load(loader *l, moe_weights *w, const moe_names *names) {
 void moe_write_table(loader *l, moe_weights *w) {
     size_t count = (size_t)experts_in(&l->model->shape);
     expert *table = calloc(count, sizeof *table);
-    w->only_q4 = true;
+    w->types = 0;
     for (size_t i = 0; table && i < count; i++) {
         const expert_weights *e = &w->experts[i];
         table[i] = (expert){e->gate, e->up, e->down.matrices[0], e->down.channel_scales, e->down.squares, 0};
-        w->only_q4 &= e->gate.type == WEIGHT_Q4 && e->up.type == WEIGHT_Q4 && table[i].down.type == WEIGHT_Q4;
+        w->types |= 1u << e->gate.type | 1u << e->up.type | 1u << table[i].down.type;
     }
     w->table = load_values(l, table, count * sizeof *table);
     free(table);
@@ -92,7 +92,7 @@ void moe_run(model *m, const batch *b, const moe_weights *w) {
                                                   .n_experts = m->shape.n_experts,
                                                   .n_chosen = m->shape.n_chosen,
                                                   .widest = MAX(m->shape.expert_width, m->shape.shared_expert_width),
-                                                  .only_q4 = w->only_q4,
+                                                  .types = w->types,
                                                   .work = s->expert_work,
                                                   .out = s->update,
                                                   .cached = m->n_cached_experts,

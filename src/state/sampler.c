@@ -27,10 +27,14 @@ void sampler_free(sampler *s) {
     *s = (sampler){0};
 }
 
+static bool has_penalties(const sampling *how) {
+    return (how->repetition_penalty > 0 && how->repetition_penalty != 1) || how->presence_penalty != 0 ||
+           how->frequency_penalty != 0;
+}
+
 /* Makes a token's count 1 if it occurred at all, plus its uses in the reply. False if there are no penalties. */
 static bool count_uses(sampler *s, const sampling *how, const int32_t *history, size_t length, size_t n_prompt) {
-    bool repetition = how->repetition_penalty > 0 && how->repetition_penalty != 1;
-    if (!repetition && how->presence_penalty == 0 && how->frequency_penalty == 0) return false;
+    if (!has_penalties(how)) return false;
     for (size_t i = 0; i < length; i++)
         if (history[i] < s->n_tokens) s->counts[history[i]] = MAX(s->counts[history[i]], 1) + (i >= n_prompt);
     return true;
@@ -95,29 +99,30 @@ static int keep_likeliest(const sampling *how, candidate *list, int count) {
 
 static float lowest_score(const sampling *how) { return how->min_p > 0 ? logf(how->min_p) : -INFINITY; }
 
-static uint32_t noise_bits(const sampling *how, size_t length, int32_t token) {
-    return (uint32_t)(mix64(mix64(mix64(how->seed) + length) + 0x9e3779b97f4a7c15u * (uint64_t)token) >> 32);
-}
+uint64_t sampler_noise_key(const sampling *how, size_t length) { return mix64(mix64(how->seed) + length); }
 
 static double noise(uint32_t bits) { return -log(-log((bits + 0.5) * 0x1p-32)); }
 
-/* Noise is -ln(-ln u) with u from 32 bits, so no token further than this below the best can win. */
-static const float NOISE_RANGE = 26.1f;
+/* The place of the highest score plus noise, which is `best`. */
+static int luckiest(const sampling *how, const candidate *list, int count, size_t length, double *best) {
+    int choice = 0;
+    float floor = lowest_score(how);
+    uint64_t key = sampler_noise_key(how, length);
+    *best = -INFINITY;
+    for (int i = 0; i < count; i++) {
+        uint32_t bits = noise_bits(key, list[i].token);
+        if (list[i].score < floor || list[i].score + noise_ceiling(bits) < *best) continue;
+        double noisy = list[i].score + noise(bits);
+        if (noisy > *best || (noisy == *best && list[i].token < list[choice].token)) *best = noisy, choice = i;
+    }
+    return choice;
+}
 
 /* From scores that end at zero. */
 static int32_t draw(const sampling *how, candidate *list, int count, size_t length) {
-    int32_t choice = 0;
-    float floor = lowest_score(how);
-    double best = -INFINITY;
-    for (int i = count - keep_likeliest(how, list, count); i < count; i++) {
-        uint32_t bits = noise_bits(how, length, list[i].token);
-        /* The leading ones of u bound the noise, which spares most tokens the logarithms. */
-        double ceiling = list[i].score + 0.6932 * (__builtin_clzll((uint64_t)(uint32_t)~bits << 32 | 1u << 31) + 1);
-        if (list[i].score < floor || ceiling < best) continue;
-        double noisy = list[i].score + noise(bits);
-        if (noisy > best || (noisy == best && list[i].token < choice)) best = noisy, choice = list[i].token;
-    }
-    return choice;
+    int kept = keep_likeliest(how, list, count);
+    list += count - kept;
+    return kept ? list[luckiest(how, list, kept, length, &(double){0})].token : 0;
 }
 
 int32_t sampler_choose(sampler *s, const sampling *how, float *logits, const int32_t *history, size_t length,
@@ -146,27 +151,56 @@ static void penalize_listed(sampler *s, const sampling *how, candidate *list, in
     for (size_t i = 0; i < length; i++) penalize(s, how, history[i], &(float){0});
 }
 
-int32_t sampler_choose_among(sampler *s, const sampling *how, const candidate *best, int count, const int32_t *history,
-                             size_t length, size_t n_prompt) {
-    int needed = how->temperature == 0 ? 1 : how->top_k, n = 0;
+/* The list is in order, and its first `n_ranked` are above `bar`, which no unlisted score is. The tail's sums are
+ * rough, and penalties or top-k may take any part of it away, so the choice must hold at either extreme. */
+static int32_t draw_beside_tail(const sampling *how, const candidate *list, int count, int n_ranked, float bar,
+                                logit_tail tail, bool tail_is_whole, size_t length) {
+    const double slack = 0.003;
+    int surely_kept = n_ranked, maybe_kept = count;
+    if (how->top_p > 0 && how->top_p < 1) {
+        double ranked = 0, rest = tail.mass * exp(bar), sum = 0;
+        for (int i = 0; i < count; i++) *(i < n_ranked ? &ranked : &rest) += expf(list[i].score);
+        double least = (ranked + tail_is_whole * rest) * how->top_p * (1 - slack),
+               most = (ranked + rest) * how->top_p * (1 + slack);
+        for (int i = 0; i < n_ranked && maybe_kept == count; i++) {
+            sum += expf(list[i].score);
+            if (sum >= least) surely_kept = MIN(surely_kept, i + 1);
+            if (sum >= most) maybe_kept = i + 1, bar = -INFINITY;
+        }
+    }
+    double best;
+    int choice = luckiest(how, list, maybe_kept, length, &best);
+    bool beats_tail = bar < lowest_score(how) || best > bar + tail.luckiest + slack;
+    return choice < surely_kept && beats_tail ? list[choice].token : -1;
+}
+
+int32_t sampler_choose_among(sampler *s, const sampling *how, const candidate *best, int count, const logit_tail *tail,
+                             const int32_t *history, size_t length, size_t n_prompt) {
     bool lifts = (how->repetition_penalty > 0 && how->repetition_penalty < 1) || how->presence_penalty < 0 ||
                  how->frequency_penalty < 0;
-    if (!needed || lifts || !isfinite(best[0].score)) return -1;
+    if (lifts || !isfinite(best[0].score)) return -1;
     candidate *list = s->candidates;
+    float bar = best[count - 1].score;
+    int n = 0, n_ranked = 0;
     for (int i = 0; i < count; i++)
-        if (best[i].token < s->n_tokens && best[i].score > -INFINITY) list[n++] = best[i];
+        if (best[i].token < s->n_tokens && best[i].score > bar) list[n++] = best[i];
     penalize_listed(s, how, list, n, history, length, n_prompt);
-    if (n < needed) return -1;
     qsort(list, (size_t)n, sizeof *list, by_rank);
+    while (n_ranked < n && list[n_ranked].score > bar) n_ranked++;
+    if (!n_ranked) return -1;
     candidate first = list[0];
-    if (!(list[needed - 1].score > best[count - 1].score)) return -1;
     if (how->temperature == 0) return first.token;
     for (int i = 0; i < n; i++) list[i].score = (list[i].score - first.score) / how->temperature;
-    return draw(how, list, n, length);
+    if (how->top_k && how->top_k <= n_ranked) return draw(how, list, n, length);
+    return !tail ? -1
+                 : draw_beside_tail(how, list, n, n_ranked, (bar - first.score) / how->temperature, *tail,
+                                    !how->top_k && !has_penalties(how), length);
 }
 
 float sampler_luck(const sampling *how, size_t length, int32_t token) {
-    return how->temperature == 0 ? 0 : how->temperature * (float)(noise(noise_bits(how, length, token)) - 0.5772);
+    return how->temperature == 0
+               ? 0
+               : how->temperature * (float)(noise(noise_bits(sampler_noise_key(how, length), token)) - 0.5772);
 }
 
 int sampler_foresee(sampler *s, const sampling *how, candidate *list, int count, const int32_t *history, size_t length,

@@ -2,7 +2,7 @@
  * The noise is a function of (seed, position, token) alone, so a choice never depends on how it was reached. */
 #pragma once
 
-#include "base/common.h"
+#include "backend/ops.h"
 #include "base/error.h"
 
 typedef struct {
@@ -33,9 +33,12 @@ void sampler_free(sampler *s);
 int32_t sampler_choose(sampler *s, const sampling *how, float *logits, const int32_t *history, size_t length,
                        size_t n_prompt);
 
-/* The same from only the largest logits, best first; or -1 if the others could matter. */
-int32_t sampler_choose_among(sampler *s, const sampling *how, const candidate *best, int count, const int32_t *history,
-                             size_t length, size_t n_prompt);
+/* The same from only the largest logits, best first; or -1 if the others could matter. Without a top-k they do, unless
+ * `tail` sums them up, with the last of the best as its bar. It may be NULL. */
+int32_t sampler_choose_among(sampler *s, const sampling *how, const candidate *best, int count, const logit_tail *tail,
+                             const int32_t *history, size_t length, size_t n_prompt);
+
+uint64_t sampler_noise_key(const sampling *how, size_t length);
 
 /* The noise that a token will get after `length` others, in the units of logits, less its mean. */
 float sampler_luck(const sampling *how, size_t length, int32_t token);

@@ -70,9 +70,9 @@ static int compare_files(const void *a, const void *b) {
     return strcmp(((const hub_file *)a)->name, ((const hub_file *)b)->name);
 }
 
-static bool read_listing(hub_download *plan, weft_error *err) {
-    path url = path_format("%s/api/models/%s/tree/%s?recursive=true&expand=false", hub_endpoint().text, plan->name,
-                           plan->commit);
+static bool read_tree(hub_download *plan, const char *revision, weft_error *err) {
+    path url =
+        path_format("%s/api/models/%s/tree/%s?recursive=true&expand=false", hub_endpoint().text, plan->name, revision);
     bytes files = {0};
     bool ok = true;
     for (int pages = 1; ok && *url.text; pages++, url = http_next_page(plan->http)) {
@@ -95,6 +95,13 @@ static bool read_listing(hub_download *plan, weft_error *err) {
     if (ok) qsort(plan->listed, plan->n_listed, sizeof *plan->listed, compare_files);
     bytes_free(&files);
     return ok;
+}
+
+/* Some mirrors list only branches. Should one move meanwhile, the files fail their hashes. */
+static bool read_listing(hub_download *plan, weft_error *err) {
+    weft_error why;
+    if (read_tree(plan, plan->commit, &why)) return true;
+    return why.code == WEFT_ERR_NOT_FOUND ? read_tree(plan, "main", err) : FAIL(err, why.code, "%s", why.message);
 }
 
 hub_file *plan_lookup(const hub_download *plan, const char *name) {

@@ -30,6 +30,12 @@ static const char *const configs[] = {
            "\"shared_expert_intermediate_size\": 80"),
 };
 
+/* With the heads of 128 and 256 for which a card has paths of their own. */
+#define REAL_HEADS                                                                                                     \
+    CONFIG("\"model_type\": \"qwen3_5_text\", \"num_hidden_layers\": 2, \"full_attention_interval\": 2, "              \
+           "\"intermediate_size\": 128, \"num_attention_heads\": 4, \"num_key_value_heads\": 1, "                      \
+           "\"linear_num_key_heads\": 1, \"linear_num_value_heads\": 2")
+
 /* DeepSeek V4, with a window and an indexer that soon have to leave something out. */
 #define LATENT_KEYS                                                                                                    \
     "\"model_type\": \"deepseek_v4\", \"num_hash_layers\": 1, \"num_key_value_heads\": 1, \"q_lora_rank\": 64, "       \

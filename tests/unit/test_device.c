@@ -134,6 +134,38 @@ static void the_largest_values_agree(void **state) {
     for (int side = 0; side < 2; side++) devices[side]->destroy(devices[side]);
 }
 
+static void a_tail_spares_reading_the_row_and_changes_no_token(void **state) {
+    (void)state;
+    enum { TRIALS = 4000, PADDING = 5, HISTORY = 30 };
+    random_model r;
+    model *m = random_model_open(&r, configs[0], "q4", open_side(TESTED), 64, 1);
+    sampler s;
+    assert_true(sampler_init(&s, VOCABULARY - PADDING, NULL));
+    uint64_t seed = 9;
+    int n_read = 0;
+    m->logits = arena_alloc(&m->memory, VOCABULARY, sizeof *m->logits);
+    for (int trial = 0; trial < TRIALS; trial++) {
+        float logits[2][VOCABULARY], spread = 1 + (float)below(&seed, 5);
+        int32_t history[HISTORY];
+        candidate best[2][BEST_LOGITS];
+        for (int i = 0; i < 2 * VOCABULARY; i++)
+            logits[i % 2][i / 2] = roundf(16 * spread * (random_float(&seed) + random_float(&seed))) / 16;
+        for (int i = 0; i < HISTORY; i++) history[i] = below(&seed, VOCABULARY);
+        sampling how = {seed, 1 + random_float(&seed) / 2, below(&seed, 2) ? 0 : 0.8f + random_float(&seed) / 5,
+                        below(&seed, 4) ? 0 : 0.01f, below(&seed, 4) ? 0 : 70};
+        if (!below(&seed, 3)) how.repetition_penalty = 1.3f, how.presence_penalty = 2;
+        m->backend->write(m->backend, m->scratch.logits, logits, sizeof logits);
+        assert_true(model_read_top(m, *best, 2, VOCABULARY, BEST_LOGITS, NULL));
+        *m->logits = NAN;
+        int32_t token = model_sample(m, &s, &how, 1, best[1], &(token_list){history, HISTORY}, HISTORY / 2, NULL);
+        n_read += !isnan(*m->logits);
+        assert_int_equal(token, sampler_choose(&s, &how, logits[1], history, HISTORY, HISTORY / 2));
+    }
+    assert_true(n_read > 0 && n_read < TRIALS / 5);
+    sampler_free(&s);
+    random_model_close(&r);
+}
+
 enum { CHUNK = 150, LENGTH = 4 * CHUNK, DEPTH = 5 };
 
 typedef struct {
@@ -182,11 +214,6 @@ static void compare_models(const char *config, const char *quant, bool weaver, d
     assert_near(**sides[0].guesses, **sides[1].guesses, sizeof sides->guesses / sizeof(float), bound, config);
 }
 
-#define REAL_HEADS                                                                                                     \
-    CONFIG("\"model_type\": \"qwen3_5_text\", \"num_hidden_layers\": 2, \"full_attention_interval\": 2, "              \
-           "\"intermediate_size\": 128, \"num_attention_heads\": 4, \"num_key_value_heads\": 1, "                      \
-           "\"linear_num_key_heads\": 1, \"linear_num_value_heads\": 2")
-
 /* Rounded inputs turn the smallest difference into a whole step now and then, and that may tip a choice of experts. */
 static void models_and_drafters_agree(void **state) {
     (void)state;
@@ -218,9 +245,12 @@ static void and_with_latent_attention(void **state) {
 
 int main(void) {
     const struct CMUnitTest tests[] = {
-        cmocka_unit_test(every_weight_type_agrees),  cmocka_unit_test(the_largest_values_agree),
-        cmocka_unit_test(models_and_drafters_agree), cmocka_unit_test(so_they_do_with_a_cache_in_q8),
+        cmocka_unit_test(every_weight_type_agrees),
+        cmocka_unit_test(the_largest_values_agree),
+        cmocka_unit_test(models_and_drafters_agree),
+        cmocka_unit_test(so_they_do_with_a_cache_in_q8),
         cmocka_unit_test(and_with_latent_attention),
+        cmocka_unit_test(a_tail_spares_reading_the_row_and_changes_no_token),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

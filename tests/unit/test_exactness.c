@@ -131,6 +131,8 @@ static void every_way_gives_the_same_bits(void **state) {
                     run_trial(configs[c], quants[q], backend_open(TESTED_DEVICE, 1 + (int)(n % 4), NULL), n);
     }
     unsetenv("WEFT_CPU");
+    for (uint64_t n = 0; n < 3 && !tests_the_cpu(); n++)
+        run_trial(REAL_HEADS, "q4", backend_open(TESTED_DEVICE, 1, NULL), 50 + n);
 }
 
 static void so_does_a_backend_that_defers_all_work(void **state) {
@@ -151,6 +153,30 @@ static void and_a_cache_in_q8(void **state) {
     with_q8_cache = true;
     run_trial(configs[0], "none", backend_open(TESTED_DEVICE, 2, NULL), 300);
     with_q8_cache = false;
+}
+
+/* It has more forks on one path than a backend keeps states for. */
+static void and_the_largest_binary_tree(void **state) {
+    (void)state;
+    static float logits[MAX_PASS_ROWS][VOCABULARY];
+    int32_t tokens[MAX_PASS_ROWS], parents[MAX_PASS_ROWS], rows[MAX_PASS_ROWS];
+    for (int i = 0; i < MAX_PASS_ROWS; i++) tokens[i] = i * 7 % VOCABULARY, parents[i] = i / 2 - 1, rows[i] = i;
+    random_model r;
+    model *m = random_model_open(&r, configs[2], "q4", backend_open(TESTED_DEVICE, 2, NULL), 0, 1);
+    sequence s = sequence_new(&m->pools);
+    pass whole = {&(token_tree){&s, tokens, 1, MAX_PASS_ROWS - 1, parents}, 1, rows, MAX_PASS_ROWS};
+    assert_true(model_forward(m, &whole, NULL) && model_read_logits(m, *logits, 0, MAX_PASS_ROWS, NULL));
+    for (int leaf = MAX_PASS_ROWS / 2; leaf < MAX_PASS_ROWS; leaf += 3) {
+        int32_t path[MAX_PASS_ROWS], n = 0;
+        for (int place = leaf + 1; place; place /= 2) path[MAX_PASS_ROWS - ++n] = tokens[place - 1];
+        float alone[VOCABULARY];
+        sequence_clear(&s);
+        pass chain = {&(token_tree){&s, path + MAX_PASS_ROWS - n, n}, 1, rows + n - 1, 1};
+        assert_true(model_forward(m, &chain, NULL) && model_read_logits(m, alone, 0, 1, NULL));
+        assert_memory_equal(alone, logits[leaf], sizeof alone);
+    }
+    sequence_clear(&s);
+    random_model_close(&r);
 }
 
 enum { NODES = 6 };
@@ -202,9 +228,9 @@ static void a_recorded_pass_can_be_replayed(void **state) {
 
 int main(void) {
     const struct CMUnitTest tests[] = {
-        cmocka_unit_test(every_way_gives_the_same_bits),   cmocka_unit_test(so_does_a_backend_that_defers_all_work),
-        cmocka_unit_test(and_so_does_latent_attention),    cmocka_unit_test(and_a_cache_in_q8),
-        cmocka_unit_test(a_recorded_pass_can_be_replayed),
+        cmocka_unit_test(every_way_gives_the_same_bits), cmocka_unit_test(so_does_a_backend_that_defers_all_work),
+        cmocka_unit_test(and_so_does_latent_attention),  cmocka_unit_test(and_a_cache_in_q8),
+        cmocka_unit_test(and_the_largest_binary_tree),   cmocka_unit_test(a_recorded_pass_can_be_replayed),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

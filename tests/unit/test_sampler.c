@@ -96,7 +96,7 @@ static void the_best_logits_give_the_same_token_or_none(void **state) {
         if (trial % 2)
             how.repetition_penalty = 1.1f + 0.2f * random_float(&seed),
             how.presence_penalty = 1 + 1.2f * random_float(&seed);
-        int32_t token = sampler_choose_among(&s, &how, ranked, BEST, history, HISTORY, 50);
+        int32_t token = sampler_choose_among(&s, &how, ranked, BEST, NULL, history, HISTORY, 50);
         answered += token >= 0;
         if (token >= 0) assert_int_equal(token, sampler_choose(&s, &how, logits, history, HISTORY, 50));
     }

@@ -21,6 +21,24 @@ static void top_row(const void *job, int row, int thread) {
 
 void cpu_top(backend *b, const op_top *op) { cpu_run(b, top_row, op, op->n_rows); }
 
+static void tail_part(const void *job, int part, int thread) {
+    (void)thread;
+    const op_tail *op = ((const cpu_job *)job)->op;
+    int each = CEIL_DIV(op->cols, TAIL_PARTS);
+    double mass = 0;
+    float luckiest = -NOISE_RANGE;
+    for (int token = part * each; token < MIN((part + 1) * each, op->cols); token++) {
+        float score = (row_in(op->logits, 0, op->cols)[token] - op->bar) / op->temperature;
+        if (!(score <= 0 && score > -2 * NOISE_RANGE)) continue;
+        uint32_t bits = noise_bits(op->key, token);
+        mass += expf(score);
+        if (score + noise_ceiling(bits) > luckiest) luckiest = fmaxf(luckiest, score + rough_noise(bits));
+    }
+    ((logit_tail *)op->out)[part] = (logit_tail){(float)mass, luckiest};
+}
+
+void cpu_tail(backend *b, const op_tail *op) { cpu_run(b, tail_part, op, TAIL_PARTS); }
+
 static int32_t *shortlist_of(const cpu *c, int row) { return (int32_t *)c->shared_scratch + row * REFINED_LOGITS; }
 
 static void shortlist_row(const void *job, int row, int thread) {

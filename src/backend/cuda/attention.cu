@@ -7,6 +7,8 @@
 #include "backend/cuda/halves.cuh"
 #include "backend/cuda/weights.cuh"
 
+#include <type_traits>
+
 enum {
     QUERIES = 8,
     WARPS = 8,
@@ -78,12 +80,13 @@ DEVICE void norm_and_turn(float (&x)[PER_LANE], float *own, const op_attend &op,
 
 static __global__ void store(ARGUMENT op_attend op) {
     __shared__ float own[MAX_HEAD_DIM];
-    begin_kernel();
+    let_next_start();
     int head = blockIdx.x, row = blockIdx.y, dim = op.cache.head_dim, index = row * op.cache.n_heads + head;
     batch_row r = ((const batch_row *)op.batch.rows)[row];
     int page = ((const int32_t *)
                     op.batch.pages)[((const batch_tree *)op.batch.trees)[r.tree].first_page + r.slot / PAGE_TOKENS];
     float x[PER_LANE];
+    await_inputs();
     if (warp_number())
         EACH (k, PER_LANE) x[k] = row_in(op.v, index, dim)[min(k * WARP + lane_number(), dim - 1)];
     else norm_and_turn(x, own, op, row_in(op.k, index, dim), op.k_norm, row);
@@ -102,7 +105,7 @@ static __global__ void store(ARGUMENT op_attend op) {
 }
 
 static __global__ void move_slots(ARGUMENT op_move_slots op) {
-    begin_kernel();
+    let_next_start();
     const kv_layer &cache = op.cache;
     const int32_t *moves = (const int32_t *)op.moves;
     int dim = cache.head_dim, value = threadIdx.x / dim, i = threadIdx.x % dim;
@@ -116,6 +119,7 @@ static __global__ void move_slots(ARGUMENT op_move_slots op) {
         if (cache.q8) target[to] = source[from];
         else ((__half *)target)[to] = ((const __half *)source)[from];
     }
+    await_inputs(); /* it had none, but must not end before the kernel before it */
 }
 
 void cuda_move_slots(backend *b, const op_move_slots *op) {
@@ -125,6 +129,7 @@ void cuda_move_slots(backend *b, const op_move_slots *op) {
 /* ---- Sharing out the work. Depths are known only on the card, so every block works this out. ---- */
 
 struct attention {
+    activations rounding;
     op_attend op;
     float *stored; /* [tile][span][query][head_dim + 2], if spans are shared */
     int n_blocks;
@@ -365,7 +370,7 @@ template <int PAIRS, bool Q8>
 static __global__ void __launch_bounds__(THREADS, BLOCKS_EACH) attend(ARGUMENT attention a) {
     typedef span_work<PAIRS, Q8> work;
     __shared__ __align__(16) attention_memory s;
-    begin_kernel();
+    let_next_start();
     const op_attend &op = a.op;
     work_plan plan(a);
     int dim = op.cache.head_dim, element = work::first_element(), query = lane_number() % 4 * 2;
@@ -377,6 +382,7 @@ static __global__ void __launch_bounds__(THREADS, BLOCKS_EACH) attend(ARGUMENT a
         if (!t.first) prefetch_span(op, t, begin);
         batch_row last = t.horizon(op, warp_number());
         int first_seen = t.first_seen(op, warp_number());
+        await_inputs();
         load_tile(op, t, s);
         softmax totals[2][2 * PAIRS];
         EACH (i, 4 * PAIRS) totals[i % 2][i / 2] = softmax::empty();
@@ -407,29 +413,51 @@ static __global__ void __launch_bounds__(THREADS, BLOCKS_EACH) attend(ARGUMENT a
     }
 }
 
-static __global__ void __launch_bounds__(THREADS) merge_spans(ARGUMENT attention a) {
+static DEVICE float merged(const attention &a, const work_plan &plan, const query_tile &t, int tile, int query, int i) {
     enum { BATCH = 32 };
-    begin_kernel();
+    float gate = gate_of(a.op, t.index(a.op, query), i);
+    int dim = a.op.cache.head_dim;
+    softmax total = softmax::empty();
+    const float *stored = plan.stored(a, tile, t.first_span, query);
+    int left = t.end_span - t.first_span, stride = QUERIES * (dim + 2);
+    auto add = [&](auto count) {
+        for (; left >= (count.value == BATCH ? BATCH : 1); left -= count.value, stored += count.value * stride) {
+            float2 extras[count.value];
+            float values[count.value];
+            EACH (k, count.value) {
+                const float *own = stored + min(k, left - 1) * stride;
+                values[k] = own[i], extras[k] = *(const float2 *)(own + dim);
+            }
+            EACH (k, count.value)
+                if (k < left) total.merge(extras[k].x, extras[k].y, values[k]);
+        }
+    };
+    add(std::integral_constant<int, BATCH>()), add(std::integral_constant<int, 8>());
+    return total.result(gate);
+}
+
+static __global__ void __launch_bounds__(THREADS) merge_spans(ARGUMENT attention a) {
+    __shared__ __align__(8) float results[MAX_HEAD_DIM];
+    let_next_start();
     work_plan plan(a);
-    int dim = a.op.cache.head_dim, i = min((int)threadIdx.x, dim - 1);
-    for (int item = blockIdx.x; plan.parts > 1 && item < plan.n_tiles * QUERIES; item += gridDim.x) {
+    int dim = a.op.cache.head_dim, i = min((int)threadIdx.x, dim - 1), own = GROUP_COLS * warp_number();
+    for (int item = blockIdx.x; (plan.parts > 1 || a.rounding.rounded) && item < plan.n_tiles * QUERIES;
+         item += gridDim.x) {
         int tile = item / QUERIES, query = item % QUERIES;
         query_tile t(a.op, tile);
         if (query >= t.count) continue;
-        softmax total = softmax::empty();
-        for (int first = t.first_span; first < t.end_span; first += BATCH) {
-            float2 extras[BATCH];
-            float values[BATCH];
-            EACH (k, BATCH) {
-                const float *stored = plan.stored(a, tile, min(first + k, t.end_span - 1), query);
-                values[k] = stored[i], extras[k] = *(const float2 *)(stored + dim);
-            }
-            EACH (k, BATCH)
-                if (first + k < t.end_span) total.merge(extras[k].x, extras[k].y, values[k]);
-        }
-        if (threadIdx.x < dim)
-            row_in(a.op.out, t.index(a.op, query), dim)[i] = total.result(gate_of(a.op, t.index(a.op, query), i));
+        int index = t.index(a.op, query), col = index % a.op.n_query_heads * dim + own;
+        group_rounder rounder(a.rounding, col);
+        await_inputs();
+        float *out = row_in(a.op.out, index, dim) + i, x = plan.parts > 1 ? merged(a, plan, t, tile, query, i) : *out;
+        if (threadIdx.x < dim) *out = x;
+        if (!a.rounding.rounded) continue;
+        results[threadIdx.x] = x;
+        __syncthreads();
+        if (own < dim) rounder.round(a.rounding, t.row(query), col, ((const float2 *)(results + own))[lane_number()]);
+        __syncthreads();
     }
+    await_inputs();
 }
 
 void cuda_attend(backend *b, const op_attend *op) {
@@ -437,9 +465,11 @@ void cuda_attend(backend *b, const op_attend *op) {
     launch(b, store, dim3(op->cache.n_heads, op->batch.n_rows), 2 * WARP, *op);
     if (!op->q) return;
     int dim = op->cache.head_dim;
-    attention a = {*op, (float *)gpu_scratch(g, STORED_FLOATS * sizeof(float)), BLOCKS_EACH * g->n_multiprocessors};
+    attention a = {{}, *op, (float *)gpu_scratch(g, STORED_FLOATS * sizeof(float)), BLOCKS_EACH * g->n_multiprocessors};
     auto wide = op->cache.q8 ? attend<2, true> : attend<2, false>,
          narrow = op->cache.q8 ? attend<1, true> : attend<1, false>;
     launch(b, dim > 128 ? wide : narrow, a.n_blocks, THREADS, a);
     launch(b, merge_spans, MIN(a.n_blocks, op->batch.n_rows * op->n_query_heads * 2), THREADS, a);
+    if (dim % GROUP_COLS == 0 && op->batch.n_rows <= 16)
+        offer_rounding(g, op->out, op->batch.n_rows, op->n_query_heads * dim);
 }

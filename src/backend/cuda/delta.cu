@@ -1,9 +1,10 @@
-/* Gated DeltaNet over token trees, in three kernels: all nodes' convolutions, the walk, and all nodes' outputs.
+/* Gated DeltaNet over token trees, in three kernels: all nodes' convolutions, the walk, and all nodes' outputs. Trees
+ * of one node take the same steps in one kernel.
  *
  * In the walk, eight lanes keep one column of a head's state in registers. A step is S = decay * S + k * u, and only
- * finding u needs sums across lanes. So a guess keeps its k, u and decay, and the walk gets to another branch by
- * replaying that branch's steps from the committed state. A commit replays them too. The bits are always the same. */
-#include "backend/cuda/device.cuh"
+ * finding u needs sums across lanes. So a guess keeps its k, u and decay, and a later pass or a commit gets to it by
+ * replaying those steps from the committed state. The bits are always the same. */
+#include "backend/cuda/weights.cuh"
 
 enum {
     DIM = MAX_DELTA_DIM,
@@ -13,15 +14,16 @@ enum {
     THREADS = 256,
     COLUMNS = THREADS / LANES
 };
-enum { CHUNK = 8, NEAR_GUESSES = 64 /* whose k the walk has at hand */, MASK_WORDS = CEIL_DIV(MAX_GUESSES, 32) };
+enum { CHUNK = 8, MOST_FORKS = 4 /* enough for any 63 nodes */ };
 
 /* One row's inputs to one head, padded with zeros. The walk puts its output in place of v. */
-struct node {
+struct __align__(16) node {
     float q[DIM], k[DIM], v[DIM];
     float decay, beta, overlap /* of k and q */, unused;
 };
 
 struct delta_pass {
+    activations rounding;
     op_delta op;
     node *nodes; /* [row][head] */
 };
@@ -68,60 +70,87 @@ DEVICE float4 raw_input(const op_delta &op, const head_view &h, const batch_tree
     return number < 0 && place < 0 && tree.n_committed == tree.n_sure ? float4{} : x;
 }
 
-/* A warp for each of q, k and v. */
-static __global__ void convolve(ARGUMENT delta_pass p) {
-    const op_delta &op = p.op;
-    const delta_layer &d = op.layer;
-    head_view h = {d, (int)blockIdx.x};
-    int row = blockIdx.y, part = warp_number(), i = 4 * lane_number(), raw = part * d.key_dim + i;
-    bool inside = i < (part < 2 ? d.key_dim : d.value_dim);
-    __shared__ float4 q[WARP];
-    let_next_start();
-    if (!inside) raw = 0;
-    int channel = h.channel(raw);
-    float4 weights[CONV_TAPS]; /* no kernel writes these */
-    EACH (tap, CONV_TAPS) weights[tap] = *(const float4 *)(floats_in(d.conv) + tap * h.n_channels() + channel);
-    await_inputs();
-    batch_row r = ((const batch_row *)op.batch.rows)[row];
-    batch_tree tree = ((const batch_tree *)op.batch.trees)[r.tree];
-    int numbers[CONV_TAPS] = {0, 0, 0, r.slot - tree.n_committed}, guess = numbers[HISTORY];
-    float step = row_in(op.step, row, d.n_value_heads)[h.head] + floats_in(d.step_bias)[h.head];
-    float rate = floats_in(d.decay)[h.head], beta = row_in(op.beta, row, d.n_value_heads)[h.head];
-    if (row == tree.first_row && !part) prefetch(h.state(tree.state), 4 * d.key_dim * d.value_dim);
-    UNROLL for (int tap = HISTORY; tap > 0; tap--) numbers[tap - 1] =
-        numbers[tap] < 0 ? numbers[tap] - 1 : ((const int32_t *)op.batch.parents)[tree.first_guess + numbers[tap]];
-    float x[4] = {}, squares = 0;
-    float4 taps[CONV_TAPS];
-    EACH (tap, CONV_TAPS) taps[tap] = raw_input(op, h, tree, numbers[tap], raw, channel);
-    if (inside)
-        EACH (tap, CONV_TAPS) {
-            x[0] = fmaf(weights[tap].x, taps[tap].x, x[0]), x[1] = fmaf(weights[tap].y, taps[tap].y, x[1]);
-            x[2] = fmaf(weights[tap].z, taps[tap].z, x[2]), x[3] = fmaf(weights[tap].w, taps[tap].w, x[3]);
-        }
-    EACH (k, 4) x[k] = silu(x[k]), squares = fmaf(x[k], x[k], squares);
-    float factor = 1 / sqrtf((warp_sum(squares) + 1e-6f) * (part ? 1 : (float)d.key_dim));
-    if (part < 2)
-        EACH (k, 4) x[k] *= factor;
-    node &n = p.nodes[row * d.n_value_heads + h.head];
-    *(float4 *)((part == 0 ? n.q : part == 1 ? n.k : n.v) + i) = {x[0], x[1], x[2], x[3]};
-    if (guess >= 0 && inside) {
-        *(float4 *)(h.kept(tree.first_guess + guess) + raw) = taps[HISTORY];
-        if (part == 1) *(float4 *)(h.kept_k(tree.first_guess + guess) + i) = {x[0], x[1], x[2], x[3]};
+/* One row's convolution, by a warp for each of q, k and v. Setting it up needs no inputs. */
+struct convolution {
+    const op_delta &op;
+    const head_view &h;
+    const batch_tree &tree;
+    int row, part, i, raw, channel, numbers[CONV_TAPS];
+    bool inside;
+    float4 weights[CONV_TAPS], taps[CONV_TAPS], result;
+    float step, rate, beta;
+
+    DEVICE int guess() const { return numbers[HISTORY]; }
+
+    DEVICE convolution(const op_delta &op, const head_view &h, const batch_tree &tree, int row)
+        : op(op), h(h), tree(tree), row(row), part(warp_number()), i(4 * lane_number()) {
+        inside = i < (part < 2 ? h.d.key_dim : h.d.value_dim);
+        raw = inside ? part * h.d.key_dim + i : 0, channel = h.channel(raw);
+        EACH (tap, CONV_TAPS) weights[tap] = *(const float4 *)(floats_in(h.d.conv) + tap * h.n_channels() + channel);
+        step = floats_in(h.d.step_bias)[h.head], rate = floats_in(h.d.decay)[h.head];
+        numbers[HISTORY] = ((const batch_row *)op.batch.rows)[row].slot - tree.n_committed;
+        UNROLL for (int tap = HISTORY; tap > 0; tap--) numbers[tap - 1] =
+            numbers[tap] < 0 ? numbers[tap] - 1 : ((const int32_t *)op.batch.parents)[tree.first_guess + numbers[tap]];
     }
-    if (!part) q[lane_number()] = {x[0], x[1], x[2], x[3]};
-    __syncthreads();
-    float4 other = q[lane_number()];
-    float overlap = warp_sum(x[0] * other.x + x[1] * other.y + x[2] * other.z + x[3] * other.w);
-    if (threadIdx.x != WARP) return;
-    n.decay = expf(rate * (step > 20 ? step : log1pf(expf(step)))), n.beta = sigmoid(beta), n.overlap = overlap;
-    if (guess >= 0) h.kept_decay(tree.first_guess + guess) = n.decay;
+
+    DEVICE void run(node &n) {
+        step += row_in(op.step, row, h.d.n_value_heads)[h.head], beta = row_in(op.beta, row, h.d.n_value_heads)[h.head];
+        float x[4] = {}, squares = 0;
+        EACH (tap, CONV_TAPS) taps[tap] = raw_input(op, h, tree, numbers[tap], raw, channel);
+        if (inside)
+            EACH (tap, CONV_TAPS) {
+                x[0] = fmaf(weights[tap].x, taps[tap].x, x[0]), x[1] = fmaf(weights[tap].y, taps[tap].y, x[1]);
+                x[2] = fmaf(weights[tap].z, taps[tap].z, x[2]), x[3] = fmaf(weights[tap].w, taps[tap].w, x[3]);
+            }
+        EACH (k, 4) x[k] = silu(x[k]), squares = fmaf(x[k], x[k], squares);
+        float factor = 1 / sqrtf((warp_sum(squares) + 1e-6f) * (part ? 1 : (float)h.d.key_dim));
+        if (part < 2)
+            EACH (k, 4) x[k] *= factor;
+        __shared__ float4 q[WARP];
+        *(float4 *)((part == 0 ? n.q : part == 1 ? n.k : n.v) + i) = result = {x[0], x[1], x[2], x[3]};
+        if (guess() >= 0 && inside) {
+            *(float4 *)(h.kept(tree.first_guess + guess()) + raw) = taps[HISTORY];
+            if (part == 1) *(float4 *)(h.kept_k(tree.first_guess + guess()) + i) = result;
+        }
+        if (!part) q[lane_number()] = result;
+        if (part == 2) return set_gates(n);
+        asm volatile("bar.sync 1, %0;" ::"n"(2 * WARP) : "memory");
+        float4 other = q[lane_number()];
+        float overlap = warp_sum(x[0] * other.x + x[1] * other.y + x[2] * other.z + x[3] * other.w);
+        if (threadIdx.x == WARP) n.overlap = overlap;
+    }
+
+    DEVICE void set_gates(node &n) const {
+        if (lane_number()) return;
+        float decay = n.decay = expf(rate * (step > 20 ? step : log1pf(expf(step))));
+        n.beta = sigmoid(beta);
+        if (guess() >= 0) h.kept_decay(tree.first_guess + guess()) = decay;
+    }
+};
+
+DEVICE batch_tree tree_of(const op_delta &op, int row) {
+    return ((const batch_tree *)op.batch.trees)[((const batch_row *)op.batch.rows)[row].tree];
 }
+
+static __global__ void convolve(ARGUMENT delta_pass p) {
+    head_view h = {p.op.layer, (int)blockIdx.x};
+    let_next_start();
+    batch_tree tree = tree_of(p.op, blockIdx.y);
+    convolution own(p.op, h, tree, blockIdx.y);
+    await_inputs();
+    own.run(p.nodes[blockIdx.y * h.d.n_value_heads + h.head]);
+}
+
+/* Neighbouring lanes have the same share of different columns, and so read shared memory at half the cost. */
+enum { WARP_COLUMNS = WARP / LANES };
+DEVICE int column_in_block() { return warp_number() * WARP_COLUMNS + threadIdx.x % WARP_COLUMNS; }
+DEVICE int lane_in_column() { return lane_number() / WARP_COLUMNS; }
 
 /* A lane's share of a column, or of k or q. */
 struct strip {
     float4 quads[QUADS];
 
-    static DEVICE int place(int j) { return 4 * (j * LANES + threadIdx.x % LANES); }
+    static DEVICE int place(int j) { return 4 * (j * LANES + lane_in_column()); }
     DEVICE void load(const float *from, int dim) {
         EACH (j, QUADS) quads[j] = place(j) < dim ? *(const float4 *)(from + place(j)) : float4{};
     }
@@ -134,7 +163,10 @@ struct strip {
         EACH (j, QUADS)
             s = {fmaf(quads[j].x, o.quads[j].x, s.x), fmaf(quads[j].y, o.quads[j].y, s.y),
                  fmaf(quads[j].z, o.quads[j].z, s.z), fmaf(quads[j].w, o.quads[j].w, s.w)};
-        return warp_sum<LANES>((s.x + s.y) + (s.z + s.w));
+        float sum = (s.x + s.y) + (s.z + s.w);
+        UNROLL for (int distance = WARP / 2; distance >= WARP_COLUMNS; distance /= 2) sum +=
+            __shfl_xor_sync(ALL_LANES, sum, distance);
+        return sum;
     }
     DEVICE void advance(float decay, const strip &k, float u) {
         EACH (j, QUADS) {
@@ -145,161 +177,287 @@ struct strip {
     }
 };
 
-struct walk_memory {
-    node staged[2][CHUNK];
-    float near_k[NEAR_GUESSES][DIM];
-    float u[MAX_GUESSES][COLUMNS], decays[MAX_GUESSES];
-    uint32_t forebears[MAX_GUESSES][MASK_WORDS];
-    int16_t parents[MAX_GUESSES];
+/* `path` has places in batch.parents. */
+DEVICE void replay(strip &state, const head_view &h, const int32_t *path, int count, int col) {
+#pragma unroll 4
+    for (int i = 0; i < count; i++) {
+        strip k;
+        k.load(h.kept_k(path[i]), h.d.key_dim);
+        state.advance(h.kept_decay(path[i]), k, h.kept_u(path[i])[col]);
+    }
+}
+
+static __device__ __noinline__ strip replayed_to(strip state, const op_delta &op, int head, int first_guess, int guess,
+                                                 int col) {
+    int32_t path[MAX_GUESSES], count = 0;
+    for (; guess >= 0; guess = ((const int32_t *)op.batch.parents)[first_guess + guess])
+        path[MAX_GUESSES - ++count] = first_guess + guess;
+    replay(state, {op.layer, head}, path + MAX_GUESSES - count, count, col);
+    return state;
+}
+
+/* What one column needs of a node. */
+struct node_part {
+    strip k, q;
+    float4 gates;
+    float v;
+
+    DEVICE node_part(const node &n, int col) : gates(*(const float4 *)&n.decay), v(n.v[col]) {
+        k.load(n.k, DIM), q.load(n.q, DIM);
+    }
 };
 
-static DEVICE void stage(node *to, const node *first, int stride, int count) {
-    constexpr int PIECES = sizeof(node) / sizeof(float4);
-    for (int i = threadIdx.x; i < min(count, CHUNK) * PIECES; i += THREADS)
-        fetch_small<16>(shared_address((float4 *)to + i), (const float4 *)(first + i / PIECES * stride) + i % PIECES);
-    end_fetches();
-}
+/* Its effect on that column. */
+struct step {
+    strip k;
+    float decay, u, result;
 
-static DEVICE void load_guesses(walk_memory &s, const op_delta &op, const head_view &h, const batch_tree &tree,
-                                int col) {
-    int own = threadIdx.x;
-    for (int guess = warp_number(); guess < min(tree.n_guesses, NEAR_GUESSES); guess += THREADS / WARP) {
-        float *to = s.near_k[guess] + 4 * lane_number();
-        if (4 * lane_number() < h.d.key_dim)
-            fetch_small<16>(shared_address(to), h.kept_k(tree.first_guess + guess) + 4 * lane_number());
-        else *(float4 *)to = {};
+    DEVICE step(const strip &state, const node_part &n) : k(n.k), decay(n.gates.x) {
+        u = n.gates.y * (n.v - decay * state.dot(k)), result = fmaf(u, n.gates.z, decay * state.dot(n.q));
     }
-    end_fetches();
-    if (own < tree.n_guesses) {
-        s.parents[own] = (int16_t)((const int32_t *)op.batch.parents)[tree.first_guess + own];
-        s.decays[own] = h.kept_decay(tree.first_guess + own);
-    }
-    for (int guess = threadIdx.x % LANES; guess < earlier_guesses(tree); guess += LANES)
-        s.u[guess][threadIdx.x / LANES] = h.kept_u(tree.first_guess + guess)[col];
+    DEVICE void take(strip &state) const { state.advance(decay, k, u); }
+};
+
+/* Guesses are visited depth first, and of siblings the one with most descendants last. The state at a fork is kept
+ * until then, if there is room, or else replayed, as that of an earlier pass's guess is. A leaf only reads the state.
+ */
+enum { ADVANCES = 1, KEEPS = 2, RESTORES = 4, REPLAYS = 8 };
+
+struct __align__(8) visit {
+    int16_t row, parent, fork, flags;
+};
+
+struct walk_memory {
+    node staged[2 * CHUNK];
+    visit visits[MAX_PASS_ROWS + 1];
+    int sizes[MAX_GUESSES];
+    int16_t parents[MAX_GUESSES], offsets[MAX_GUESSES];
+    bool last[MAX_GUESSES];
+    float4 forks[MOST_FORKS][QUADS][THREADS];
+};
+
+/* A thread for each of this pass's guesses. */
+static DEVICE void plan_visits(walk_memory &s, const op_delta &op, const batch_tree &tree) {
+    int own = threadIdx.x, count = tree.n_rows - tree.n_sure, earlier = earlier_guesses(tree), offset = 0, parent = 0;
+    bool active = own < count, last = true, follows_inner = false;
+    if (own < tree.n_sure) s.visits[own] = {(int16_t)own};
+    if (active) parent = ((const int32_t *)op.batch.parents)[tree.first_guess + earlier + own];
+    if (active) s.parents[own] = (int16_t)max(parent - earlier, -1), s.sizes[own] = 1;
     __syncthreads();
-    if (own >= tree.n_guesses) return;
-    EACH (word, MASK_WORDS) s.forebears[own][word] = 0;
-    for (int at = s.parents[own]; at >= 0; at = s.parents[at]) s.forebears[own][at / 32] |= 1u << at % 32;
-}
-
-/* Returns u, and sets the node's output for this column. */
-DEVICE float step(strip &state, const node &n, int col, float *out) {
-    strip k, q;
-    k.load(n.k, DIM), q.load(n.q, DIM);
-    float decay = n.decay, u = n.beta * (n.v[col] - decay * state.dot(k)),
-          result = fmaf(u, n.overlap, decay * state.dot(q));
-    state.advance(decay, k, u);
-    if (out) *out = result;
-    return u;
-}
-
-DEVICE void replay_forebears(strip &state, const walk_memory &s, const head_view &h, int first_guess, int guess) {
-    __syncwarp();
-#pragma unroll 1
-    for (int word = 0; word * 32 < guess; word++) {
-        for (uint32_t left = s.forebears[guess][word]; left; left &= left - 1) {
-            int at = word * 32 + __ffs((int)left) - 1;
-            strip k;
-            if (word < NEAR_GUESSES / 32) k.load(s.near_k[at], DIM);
-            else k.load(h.kept_k(first_guess + at), h.d.key_dim);
-            state.advance(s.decays[at], k, s.u[at][threadIdx.x / LANES]);
-        }
+    if (!count) return;
+    for (int at = own; active && (at = s.parents[at]) >= 0;) atomicAdd(&s.sizes[at], 1);
+    __syncthreads();
+    int size = active ? s.sizes[own] : 0, near_parent = active ? s.parents[own] : 0, place = -1, fork = 0;
+#pragma unroll 4
+    for (int other = 0; active && other < count; other++) {
+        int other_size = s.sizes[other];
+        if (s.parents[other] != near_parent || other == own) continue;
+        if (other_size > size || (other_size == size && other > own)) last = false;
+        else offset += other_size, follows_inner |= other_size > 1;
     }
+    if (active) s.offsets[own] = (int16_t)offset, s.last[own] = last;
+    __syncthreads();
+    for (int at = own; active && at >= 0; at = s.parents[at])
+        place += s.offsets[at] + 1, fork += at != own && !s.last[at];
+    /* Roots may differ in their parents. */
+    bool unkept = fork >= MOST_FORKS || (near_parent < 0 && earlier);
+    int flags = (size > 1 ? ADVANCES : 0) | (near_parent < 0 && earlier     ? REPLAYS
+                                             : follows_inner                ? unkept ? REPLAYS : RESTORES
+                                             : size > 1 && !last && !unkept ? KEEPS
+                                                                            : 0);
+    if (active)
+        s.visits[tree.n_sure + place] = {(int16_t)(tree.n_sure + own), (int16_t)parent, (int16_t)fork, (int16_t)flags};
+    __syncthreads();
 }
 
-static __global__ void __launch_bounds__(THREADS) walk(ARGUMENT delta_pass p) {
+static DEVICE void stage(walk_memory &s, const node *nodes, int stride, int first, int end) {
+    constexpr int PIECES = sizeof(node) / sizeof(float4);
+    int i = first + warp_number();
+    static_assert(CHUNK * WARP == THREADS, "a warp for each node");
+    if (i < end) {
+        const float4 *from = (const float4 *)(nodes + s.visits[i].row * stride);
+        unsigned to = shared_address(&s.staged[i % (2 * CHUNK)]);
+        UNROLL for (int k = lane_number(); k < PIECES; k += WARP) fetch_small<16>(to + 16 * k, from + k);
+    }
+    end_fetches();
+}
+
+static __global__ void __launch_bounds__(THREADS, 2) walk(ARGUMENT delta_pass p) {
     walk_memory &s = shared_block<walk_memory>();
-    begin_kernel();
+    let_next_start();
     const delta_layer &d = p.op.layer;
     head_view h = {d, (int)blockIdx.y};
     batch_tree tree = ((const batch_tree *)p.op.batch.trees)[blockIdx.z];
-    int local = threadIdx.x / LANES, col = min((int)blockIdx.x * COLUMNS + local, d.value_dim - 1),
-        heads = d.n_value_heads;
-    bool owner = blockIdx.x * COLUMNS + local < d.value_dim, writes = owner && threadIdx.x % LANES == 0;
+    int own = (int)blockIdx.x * COLUMNS + column_in_block(), col = min(own, d.value_dim - 1), heads = d.n_value_heads;
+    bool writes = own == col && !lane_in_column();
     node *nodes = p.nodes + tree.first_row * heads + h.head;
-    float *column = h.state(tree.state) + col * d.key_dim;
-    stage(s.staged[0], nodes, heads, tree.n_rows);
+    float *column = h.state(tree.state) + col * d.key_dim, *results = nodes->v + col;
+    unsigned result_stride = heads * sizeof(node) / sizeof(float);
     strip state;
     state.load(column, tree.n_committed == tree.n_sure ? 0 : d.key_dim);
-    if (tree.n_guesses) load_guesses(s, p.op, h, tree, col);
-    auto next_chunk = [&](int i) {
-        await_fetches<0>();
-        __syncthreads();
-        stage(s.staged[(i / CHUNK + 1) % 2], nodes + (i + CHUNK) * heads, heads, tree.n_rows - i - CHUNK);
-    };
-    unsigned i = 0;
-    for (; i + CHUNK <= tree.n_sure; i += CHUNK) {
-        next_chunk(i);
-        float outs[CHUNK];
-        EACH (j, CHUNK) step(state, s.staged[i / CHUNK % 2][j], col, &outs[j]);
-        EACH (j, CHUNK)
-            if (writes) nodes[(i + j) * heads].v[col] = outs[j];
-    }
-    /* Siblings tend to come together, so the state that they branch from is kept. */
-    strip committed = state, fork = state;
-    int last = -1, forked = -1, earlier = earlier_guesses(tree);
-#pragma unroll 1
-    for (float *out = nodes[i * heads].v + col; i < tree.n_rows; i++, out += heads * (sizeof(node) / sizeof(float))) {
-        if (i % CHUNK == 0) next_chunk(i);
-        int guess = (int)i < tree.n_sure ? -1 : (int)i - tree.n_sure + earlier,
-            parent = guess < 0 ? -1 : s.parents[guess];
-        if (parent != last) {
-            state = parent == forked ? fork : committed;
-            if (parent != forked) replay_forebears(state, s, h, tree.first_guess, guess);
+    plan_visits(s, p.op, tree);
+    await_inputs();
+    stage(s, nodes, heads, 0, tree.n_rows);
+    /* Each node is read while the one before is worked on. */
+    auto part_of = [&](unsigned i) {
+        if (i % CHUNK == 0) {
+            await_fetches<0>();
+            __syncthreads();
+            stage(s, nodes, heads, i + CHUNK, tree.n_rows);
         }
-        fork = state, forked = guess < 0 ? MAX_GUESSES : parent, last = guess;
-        float u = step(state, s.staged[i / CHUNK % 2][i % CHUNK], col, writes ? out : NULL);
-        if (guess < 0) committed = state;
-        else s.u[guess][local] = u;
+        return node_part(s.staged[i % (2 * CHUNK)], col);
+    };
+    node_part coming = part_of(0);
+    unsigned i = 0;
+#pragma unroll 2
+    for (; i < tree.n_sure; i++) {
+        node_part part = coming;
+        coming = part_of(i + 1);
+        step next(state, part);
+        next.take(state);
+        if (writes) results[i * result_stride] = next.result;
     }
-    if (owner && tree.n_sure) committed.store(column, d.key_dim);
-    __syncwarp();
-    for (int guess = earlier + threadIdx.x % LANES; owner && guess < tree.n_guesses; guess += LANES)
-        h.kept_u(tree.first_guess + guess)[col] = s.u[guess][local];
+    if (own == col && tree.n_sure) state.store(column, d.key_dim);
+    unsigned first_kept = tree.first_guess + earlier_guesses(tree) - tree.n_sure, kept_stride = h.kept(1) - h.kept(0);
+    float *first_u = h.kept_u(0) + col;
+    visit next_visit = s.visits[i];
+#pragma unroll 2
+    for (; i < tree.n_rows; i++) {
+        visit v = next_visit;
+        if (v.flags & RESTORES)
+            EACH (j, QUADS) state.quads[j] = s.forks[v.fork][j][threadIdx.x];
+        if (v.flags & KEEPS)
+            EACH (j, QUADS) s.forks[v.fork][j][threadIdx.x] = state.quads[j];
+        if (v.flags & REPLAYS) {
+            __syncwarp();
+            state.load(column, d.key_dim);
+            state = replayed_to(state, p.op, h.head, tree.first_guess, v.parent, col);
+        }
+        node_part part = coming;
+        next_visit = s.visits[i + 1], coming = part_of(i + 1);
+        step next(state, part);
+        if (writes) results[v.row * result_stride] = next.result, first_u[(first_kept + v.row) * kept_stride] = next.u;
+        if (v.flags & ADVANCES) next.take(state);
+    }
 }
 
-/* A warp for each row and head. That of a tree's first row also moves the history on. */
+/* One row's output of one head, by a warp. Setting it up needs no inputs. */
+struct gated_norm {
+    const delta_pass &p;
+    int row, head, dim, i;
+    float4 w, z;
+    group_rounder low, high;
+
+    DEVICE gated_norm(const delta_pass &p, int row, int head)
+        : p(p), row(row), head(head), dim(p.op.layer.value_dim), i(min(4 * lane_number(), dim - 4)),
+          w(*(const float4 *)(floats_in(p.op.norm) + i)), low(p.rounding, head * dim),
+          high(p.rounding, head * dim + GROUP_COLS) {}
+
+    DEVICE float4 *own(buffer *b) const {
+        return (float4 *)(row_in(b, row * p.op.layer.n_value_heads + head, dim) + i);
+    }
+    DEVICE void open_gates() { z = *own(p.op.z), z = {silu(z.x), silu(z.y), silu(z.z), silu(z.w)}; }
+
+    DEVICE void run(float4 x) const {
+        float factor = 1 / sqrtf(warp_sum(x.x * x.x + x.y * x.y + x.z * x.z + x.w * x.w) / (float)dim + p.op.epsilon);
+        x = {x.x * factor * w.x * z.x, x.y * factor * w.y * z.y, x.z * factor * w.z * z.z, x.w * factor * w.w * z.w};
+        if (4 * lane_number() < dim) *own(p.op.out) = x;
+        if (!p.rounding.rounded) return;
+        __shared__ float4 results[WARP];
+        results[lane_number()] = x;
+        __syncwarp();
+        const float2 *pairs = (const float2 *)results + lane_number();
+        low.round(p.rounding, row, head * dim, pairs[0]),
+            high.round(p.rounding, row, head * dim + GROUP_COLS, pairs[WARP]);
+    }
+};
+
+/* A block for each row and head. That of a tree's first row also moves the history on. */
 static __global__ void finish(ARGUMENT delta_pass p) {
-    begin_kernel();
+    let_next_start();
     const op_delta &op = p.op;
     head_view h = {op.layer, (int)blockIdx.x};
-    int row = blockIdx.y, index = row * op.layer.n_value_heads + h.head, dim = op.layer.value_dim;
-    if (warp_number() == 0) {
-        int i = min(4 * lane_number(), dim - 4);
-        float4 x = *(const float4 *)&p.nodes[index].v[4 * lane_number()],
-               z = *(const float4 *)(row_in(op.z, index, dim) + i);
-        float4 w = *(const float4 *)(floats_in(op.norm) + i);
-        float factor = 1 / sqrtf(warp_sum(x.x * x.x + x.y * x.y + x.z * x.z + x.w * x.w) / (float)dim + op.epsilon);
-        if (4 * lane_number() < dim)
-            *(float4 *)(row_in(op.out, index, dim) +
-                        i) = {x.x * factor * w.x * silu(z.x), x.y * factor * w.y * silu(z.y),
-                              x.z * factor * w.z * silu(z.z), x.w * factor * w.w * silu(z.w)};
-        return;
+    int row = blockIdx.y;
+    gated_norm norm(p, row, h.head);
+    batch_tree tree = tree_of(op, row);
+    await_inputs();
+    float4 result = ((const float4 *)p.nodes[row * op.layer.n_value_heads + h.head].v)[lane_number()];
+    norm.open_gates();
+    norm.run(result);
+    for (int raw = 4 * lane_number(); row == tree.first_row && tree.n_sure && raw < h.raw_floats(); raw += 4 * WARP) {
+        float4 x[HISTORY];
+        EACH (i, HISTORY) x[i] = raw_input(op, h, tree, i - HISTORY, raw, h.channel(raw));
+        EACH (i, HISTORY) *(float4 *)(h.history(tree.state, i) + raw) = x[i];
     }
-    batch_tree tree = ((const batch_tree *)op.batch.trees)[((const batch_row *)op.batch.rows)[row].tree];
-    int raw = 4 * (threadIdx.x - WARP);
-    if (row != tree.first_row || !tree.n_sure || raw >= h.raw_floats()) return;
-    float4 x[HISTORY];
-    EACH (i, HISTORY) x[i] = raw_input(op, h, tree, i - HISTORY, raw, h.channel(raw));
-    EACH (i, HISTORY) *(float4 *)(h.history(tree.state, i) + raw) = x[i];
+}
+
+/* A block for each head of each tree of one node. The first three warps convolve, and the fourth norms. */
+static __global__ void __launch_bounds__(2 * THREADS) take_one_step(ARGUMENT delta_pass p) {
+    enum { EACH_THREAD = DIM * LANES / (2 * THREADS) };
+    __shared__ node n;
+    __shared__ __align__(16) float results[DIM];
+    let_next_start();
+    const delta_layer &d = p.op.layer;
+    head_view h = {d, (int)blockIdx.x};
+    batch_tree tree = ((const batch_tree *)p.op.batch.trees)[blockIdx.y];
+    int guess = tree.n_sure ? -1 : tree.n_guesses - 1;
+    auto col_of = [&](int j) { return j * 2 * COLUMNS + column_in_block(); };
+    strip states[EACH_THREAD];
+    EACH (j, EACH_THREAD)
+        states[j].load(h.state(tree.state) + col_of(j) * d.key_dim,
+                       tree.n_committed == tree.n_sure || col_of(j) >= d.value_dim ? 0 : d.key_dim);
+    gated_norm norm(p, tree.first_row, h.head);
+    if (warp_number() < 3) {
+        prefetch(h.history(tree.state, warp_number()), 4 * h.raw_floats());
+        convolution own(p.op, h, tree, tree.first_row);
+        await_inputs();
+        own.run(n);
+        EACH (i, HISTORY)
+            if (guess < 0 && own.inside) *(float4 *)(h.history(tree.state, i) + own.raw) = own.taps[i + 1];
+    } else if (warp_number() == 3) {
+        await_inputs();
+        norm.open_gates();
+    }
+    __syncthreads();
+    EACH (j, EACH_THREAD) {
+        int col = col_of(j);
+        bool inside = col < d.value_dim;
+        if (guess >= 0)
+            states[j] =
+                replayed_to(states[j], p.op, h.head, tree.first_guess,
+                            ((const int32_t *)p.op.batch.parents)[tree.first_guess + guess], min(col, d.value_dim - 1));
+        step next(states[j], {n, col});
+        results[col] = inside ? next.result : 0;
+        if (inside && guess >= 0) h.kept_u(tree.first_guess + guess)[col] = next.u;
+        next.take(states[j]);
+    }
+    __syncthreads();
+    if (warp_number() == 3) norm.run(((const float4 *)results)[lane_number()]);
+    EACH (j, EACH_THREAD)
+        if (guess < 0 && col_of(j) < d.value_dim)
+            states[j].store(h.state(tree.state) + col_of(j) * d.key_dim, d.key_dim);
 }
 
 void cuda_delta(backend *b, const op_delta *op) {
     gpu *g = (gpu *)b;
-    int heads = op->layer.n_value_heads;
-    delta_pass p = {*op, (node *)gpu_scratch(g, sizeof(node) * MAX_PASS_ROWS * heads)};
-    launch(b, convolve, dim3(heads, op->batch.n_rows), 3 * WARP, p);
-    launch(b, walk, dim3(CEIL_DIV(op->layer.value_dim, COLUMNS), heads, op->batch.n_trees), THREADS, p,
-           sizeof(walk_memory));
-    launch(b, finish, dim3(heads, op->batch.n_rows), 4 * WARP, p);
+    int heads = op->layer.n_value_heads, n_rows = op->batch.n_rows;
+    delta_pass p = {{}, *op, (node *)gpu_scratch(g, sizeof(node) * MAX_PASS_ROWS * heads)};
+    if (n_rows == op->batch.n_trees) {
+        launch(b, take_one_step, dim3(heads, n_rows), 2 * THREADS, p);
+    } else {
+        launch(b, convolve, dim3(heads, n_rows), 3 * WARP, p);
+        launch(b, walk, dim3(CEIL_DIV(op->layer.value_dim, COLUMNS), heads, op->batch.n_trees), THREADS, p,
+               sizeof(walk_memory));
+        launch(b, finish, dim3(heads, n_rows), WARP, p);
+    }
+    if (op->layer.value_dim == DIM) offer_rounding(g, op->out, n_rows, heads * DIM);
 }
 
-static __global__ void __launch_bounds__(THREADS) commit(ARGUMENT op_delta_commit op) {
-    begin_kernel();
+static DEVICE void commit_path(const op_delta_commit &op) {
     const delta_layer &d = op.layer;
     const int32_t *header = (const int32_t *)op.path, *path = header + 2;
     head_view h = {d, (int)blockIdx.y};
-    int page = header[0], count = header[1], col = blockIdx.x * COLUMNS + threadIdx.x / LANES;
+    int page = header[0], count = header[1], col = blockIdx.x * COLUMNS + column_in_block();
     if (!count) return;
     for (int raw = threadIdx.x; !blockIdx.x && raw < h.raw_floats(); raw += THREADS) {
         float x[HISTORY];
@@ -308,14 +466,17 @@ static __global__ void __launch_bounds__(THREADS) commit(ARGUMENT op_delta_commi
         EACH (i, HISTORY) h.history(page, i)[raw] = x[i];
     }
     if (col >= d.value_dim) return;
-    strip state, k;
+    strip state;
     state.load(h.state(page) + col * d.key_dim, d.key_dim);
-#pragma unroll 4
-    for (int i = 0; i < count; i++) {
-        k.load(h.kept_k(path[i]), d.key_dim);
-        state.advance(h.kept_decay(path[i]), k, h.kept_u(path[i])[col]);
-    }
+    replay(state, h, path, count, col);
     state.store(h.state(page) + col * d.key_dim, d.key_dim);
+}
+
+/* All its inputs are older than the path, so the layers' commits run side by side. */
+static __global__ void __launch_bounds__(THREADS) commit(ARGUMENT op_delta_commit op) {
+    let_next_start();
+    commit_path(op);
+    await_inputs();
 }
 
 void cuda_delta_commit(backend *b, const op_delta_commit *op) {

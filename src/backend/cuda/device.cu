@@ -116,7 +116,7 @@ static void destroy(backend *b) {
         check(g, cudaFree(((void **)g->allocations.data)[i]));
     if (g->pinned) check(g, cudaFreeHost(g->pinned));
     if (g->stream) check(g, cudaStreamDestroy(g->stream));
-    bytes_free(&g->allocations);
+    bytes_free(&g->allocations), bytes_free(&g->wide_shapes);
     free(g);
 }
 

@@ -26,6 +26,7 @@ struct gpu {
     uint8_t *pinned; /* PINNED_BYTES for transfers */
     void *scratch;
     size_t scratch_bytes;
+    bytes wide_shapes; /* those chosen so far */
 };
 
 enum { PINNED_BYTES = 16 << 20 };
@@ -48,11 +49,17 @@ void queue_write(gpu *g, void *to, const void *data, size_t size);
 /* Hands all that is noted to the stream. */
 void queue_send(gpu *g);
 
-/* A kernel has one argument, and calls await_inputs before it touches anything that a kernel writes. */
+/* A kernel has one argument, and calls await_inputs before it touches anything that a kernel writes. What is older than
+ * the host's last write, such as a batch and the state from before its pass, may be read at once. */
 template <typename T>
 void launch(backend *b, void (*kernel)(T), dim3 grid, int threads, const T &argument, int shared_bytes = 0) {
     queue_launch((gpu *)b, (const void *)kernel, grid, threads, shared_bytes, &argument, sizeof argument);
 }
+
+/* For a kernel that can also round its result, `floats`, for a product. Its argument begins with activations, which
+ * cuda_prepare fills in if it is called next. */
+void offer_rounding(gpu *g, buffer *floats, int n_rows, int cols);
+bool accept_rounding(gpu *g, const activations &wanted);
 
 #define DECLARE_OP(op) void cuda_##op(backend *b, const op_##op *arguments);
 FOR_EACH_OP(DECLARE_OP)
@@ -73,6 +80,8 @@ constexpr unsigned ALL_LANES = ~0u;
 
 DEVICE int lane_number() { return threadIdx.x % WARP; }
 DEVICE int warp_number() { return threadIdx.x / WARP; }
+/* The same, in a way that tells the compiler that all lanes agree. */
+DEVICE int uniform_warp_number() { return __shfl_sync(ALL_LANES, warp_number(), 0); }
 DEVICE float *floats_in(buffer *b) { return (float *)b; }
 DEVICE float *row_in(buffer *b, int row, int cols) { return (float *)b + (size_t)row * cols; }
 
@@ -108,30 +117,47 @@ DEVICE uint64_t read_once_policy() {
     return policy;
 }
 
-DEVICE void prefetch_weights(const void *at, int size) {
-#if __CUDA_ARCH__ >= 900
-    if (!lane_number() && size > 0)
-        asm volatile("cp.async.bulk.prefetch.L2.global.L2::cache_hint [%0], %1, %2;" ::"l"(at), "r"(size),
-                     "l"(read_once_policy()));
-#else
-    prefetch(at, size);
-#endif
+DEVICE uint4 load_once(const void *at) {
+    uint4 x;
+    asm volatile("ld.global.nc.L1::no_allocate.L2::cache_hint.v4.u32 {%0,%1,%2,%3}, [%4], %5;"
+                 : "=r"(x.x), "=r"(x.y), "=r"(x.z), "=r"(x.w)
+                 : "l"(at), "l"(read_once_policy()));
+    return x;
+}
+DEVICE uint2 load_pair_once(const void *at) {
+    uint2 x;
+    asm volatile("ld.global.nc.L1::no_allocate.L2::cache_hint.v2.u32 {%0,%1}, [%2], %3;"
+                 : "=r"(x.x), "=r"(x.y)
+                 : "l"(at), "l"(read_once_policy()));
+    return x;
 }
 
-/* The result is hidden from the compiler, which would otherwise work it out anew inside loops. */
-DEVICE unsigned shared_address(const void *at) {
-    unsigned address = (unsigned)__cvta_generic_to_shared(at);
-    asm volatile("" : "+r"(address));
-    return address;
+DEVICE uint64_t usual_policy() {
+    uint64_t policy;
+    asm("createpolicy.fractional.L2::evict_normal.b64 %0, 1.0;" : "=l"(policy));
+    return policy;
 }
-template <typename T> DEVICE T load_shared(unsigned address) { return *(const T *)__cvta_shared_to_generic(address); }
 
-/* Copies to shared memory that run in the background, in batches. The first takes 16 bytes. */
+DEVICE unsigned shared_address(const void *at) { return (unsigned)__cvta_generic_to_shared(at); }
 
-DEVICE void fetch_once(unsigned to, const void *from, uint64_t policy) {
-    asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "l"(policy)
-                 : "memory");
+/* The compiler would split these loads. It orders them only by their addresses and results. */
+DEVICE uint4 load_shared(unsigned address) {
+    uint4 x;
+    asm("ld.shared.v4.u32 {%0,%1,%2,%3}, [%4];" : "=r"(x.x), "=r"(x.y), "=r"(x.z), "=r"(x.w) : "r"(address));
+    return x;
 }
+DEVICE uint2 load_shared_pair(unsigned address) {
+    uint2 x;
+    asm("ld.shared.v2.u32 {%0,%1}, [%2];" : "=r"(x.x), "=r"(x.y) : "r"(address));
+    return x;
+}
+DEVICE uint32_t load_shared_word(unsigned address) {
+    uint32_t x;
+    asm("ld.shared.u32 %0, [%1];" : "=r"(x) : "r"(address));
+    return x;
+}
+
+/* Small copies to shared memory that run in the background, in batches. */
 template <int SIZE> DEVICE void fetch_small(unsigned to, const void *from) {
     asm volatile("cp.async.ca.shared.global [%0], [%1], %2;" ::"r"(to), "l"(from), "n"(SIZE) : "memory");
 }

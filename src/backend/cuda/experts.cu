@@ -1,11 +1,13 @@
 /* A mixture of experts. A use is one row's choice of one expert, and uses are sorted by expert into tiles of tokens.
  * Grids are as large as any routing could need, and the blocks that find no tile leave at once. */
-#include "backend/cuda/tiles.cuh"
+#include "backend/cuda/direct.cuh"
+#include "backend/cuda/single.cuh"
 
 enum {
     MAX_USES = MAX_PASS_ROWS * MAX_CHOICES,
     MAX_TILES = MAX_USES / TILE_TOKENS + MAX_EXPERTS + 1,
-    ROUTE_THREADS = 1024
+    ROUTE_THREADS = 1024,
+    MOST_SINGLE_ROWS = 8 /* which seldom share an expert */
 };
 
 struct expert_tile {
@@ -24,7 +26,7 @@ struct mixture {
     routing *routes;
     activations hidden; /* by use */
     float *results;     /* [use][in.cols] */
-    int n_choices, down;
+    int n_choices, singly /* each use is a tile */, down;
 };
 
 static DEVICE float root_score(float logit) { return sqrtf(logit > 20 ? logit : log1pf(expf(logit))); }
@@ -72,8 +74,10 @@ static __device__ void route_row(const mixture &m, int row) {
     float weight = weight_of(op, logits, own);
     if (lane == op.n_chosen)
         own = op.n_experts, weight = op.shared_logits ? sigmoid(floats_in(op.shared_logits)[row]) : 1;
-    if (lane < m.n_choices)
-        m.routes->experts[row * m.n_choices + lane] = own, m.routes->weights[row * m.n_choices + lane] = weight;
+    int use = row * m.n_choices + lane;
+    if (lane >= m.n_choices) return;
+    m.routes->experts[use] = own, m.routes->weights[use] = weight;
+    if (m.singly) m.routes->tiles[use] = {own, 1, {use}}, m.routes->n_tiles = op.in.n_rows * m.n_choices;
 }
 
 /* Which tile a use lands in is left to chance, since it changes no bit. */
@@ -84,6 +88,7 @@ static __global__ void __launch_bounds__(ROUTE_THREADS) route(ARGUMENT mixture m
     begin_kernel();
     routing *r = m.routes;
     for (int row = warp_number(); row < m.op.in.n_rows; row += ROUTE_THREADS / WARP) route_row(m, row);
+    if (m.singly) return;
     __syncthreads();
     int n_uses = m.op.in.n_rows * m.n_choices, places[MAX_USES / ROUTE_THREADS];
     EACH (i, MAX_USES / ROUTE_THREADS)
@@ -104,10 +109,8 @@ static __global__ void __launch_bounds__(ROUTE_THREADS) route(ARGUMENT mixture m
     if (!threadIdx.x) r->n_tiles = n_tiles;
 }
 
-template <bool STAGED> using expert_block = tile_block<1, SEGMENTS, 2, STAGED>;
-
-template <typename Block>
-static __global__ void __launch_bounds__(Block::THREADS, 1 + Block::STAGED) multiply_experts(ARGUMENT mixture m) {
+template <typename Block, int RESIDENT>
+static __global__ void __launch_bounds__(SEGMENTS *WARP, RESIDENT) multiply_experts(ARGUMENT mixture m) {
     begin_kernel();
     const expert_tile &tile = m.routes->tiles[blockIdx.y];
     if (blockIdx.y >= m.routes->n_tiles) return;
@@ -116,7 +119,7 @@ static __global__ void __launch_bounds__(Block::THREADS, 1 + Block::STAGED) mult
         &w->gate,      &w->up, (int)blockIdx.x, {0, tile.count, tile.uses, m.n_choices}, floats_in(m.hidden.floats),
         m.hidden.cols, false,  m.op.limit};
     if (m.down) t = {&w->down, NULL, 2 * (int)blockIdx.x, {0, tile.count, tile.uses, 1}, m.results, m.op.in.cols};
-    if (t.first_panel * PANEL_ROWS < t.weights->rows) shared_block<Block>().run(t, m.down ? m.hidden : m.op.in);
+    if (t.first_panel * PANEL_ROWS < t.weights->rows) Block(t, true).run(m.down ? m.hidden : m.op.in);
 }
 
 static __global__ void round_hidden(ARGUMENT mixture m) {
@@ -149,20 +152,27 @@ static __global__ void combine(ARGUMENT mixture m) {
 
 void cuda_experts(backend *b, const op_experts *op) {
     int n_choices = op->n_chosen + op->shared, uses = op->in.n_rows * n_choices, cols = op->in.cols;
-    int tiles = MIN(uses, uses / TILE_TOKENS + op->n_experts + 1), width = ROUND_UP(op->widest, 4);
+    bool only_q4 = op->types == 1u << WEIGHT_Q4,
+         singly = !(op->types & ~SINGLE_TYPES) && op->in.n_rows <= MOST_SINGLE_ROWS;
+    int tiles = singly ? uses : MIN(uses, uses / TILE_TOKENS + op->n_experts + 1), width = ROUND_UP(op->widest, 4);
     buffer *floats = buffer_at(op->work, rounded_bytes(uses, width));
     mixture m = {*op,
                  (routing *)gpu_scratch((gpu *)b, sizeof(routing)),
                  {uses, width, floats, op->work},
                  (float *)floats + (size_t)uses * width,
                  n_choices,
+                 singly,
                  0};
-    auto multiply = op->only_q4 ? multiply_experts<expert_block<true>> : multiply_experts<expert_block<false>>;
-    int shared_bytes = op->only_q4 ? sizeof(expert_block<true>) : sizeof(expert_block<false>);
-    launch(b, route, 1, ROUTE_THREADS, m);
-    launch(b, multiply, dim3(CEIL_DIV(op->widest, PANEL_ROWS), tiles), expert_block<true>::THREADS, m, shared_bytes);
+    auto multiply = only_q4  ? multiply_experts<q4_block<2, 2>, 3>
+                    : singly ? multiply_experts<single_block, 4>
+                             : multiply_experts<streamed_block<1>, 2>;
+    int shared_bytes = only_q4  ? (int)q4_block<2, 2>::LEAST_BYTES
+                       : singly ? MAX(single_block::LEAST_BYTES, ((gpu *)b)->most_shared_bytes / 4 - 1024)
+                                : MAX(streamed_block<1>::LEAST_BYTES, ((gpu *)b)->most_shared_bytes / 2 - 1024);
+    launch(b, route, 1, singly ? op->in.n_rows * WARP : ROUTE_THREADS, m);
+    launch(b, multiply, dim3(CEIL_DIV(op->widest, PANEL_ROWS), tiles), SEGMENTS * WARP, m, shared_bytes);
     launch(b, round_hidden, uses, 256, m);
     m.down = 1;
-    launch(b, multiply, dim3(CEIL_DIV(cols, 2 * PANEL_ROWS), tiles), expert_block<true>::THREADS, m, shared_bytes);
+    launch(b, multiply, dim3(CEIL_DIV(cols, 2 * PANEL_ROWS), tiles), SEGMENTS * WARP, m, shared_bytes);
     launch(b, combine, dim3(CEIL_DIV(cols, 256), op->in.n_rows), 256, m);
 }

@@ -1,4 +1,5 @@
-/* Moving weights: onto the card and into panels, and from one matrix's rows to another's. */
+/* Moving weights: onto the card and into panels, and from one matrix's rows to another's.
+ * Products read their weights before they wait for their inputs, so these kernels let no other start early. */
 #include "backend/cuda/weights.cuh"
 
 enum { THREADS = 256, SLAB_BYTES = 64 << 20, UPLOAD_BYTES = 16 << 20 };
@@ -16,20 +17,23 @@ struct row_layout {
     }
     DEVICE int unit(int at) const { return unit_of[at % block_bytes]; }
     DEVICE uint8_t *place(buffer *data, int row, int at) const {
-        return (uint8_t *)data + ((size_t)(row / together) * row_bytes + at) * together + row % together * unit(at);
+        int own = row % together;
+        if (together > 1 && unit(at) == 4) own = turned_quad(own / 4, at % block_bytes) * 4 + own % 4;
+        return (uint8_t *)data + ((size_t)(row / together) * row_bytes + at) * together + own * unit(at);
     }
 };
 
 struct interleaving {
     row_layout layout;
     buffer *panels;
-    const uint8_t *plain, *exponents; /* the second for FP4, whose blocks lack their last byte */
+    const uint8_t *plain;     /* NULL if the CPU's panels are there already */
+    const uint8_t *exponents; /* for FP4, whose plain blocks lack their last byte */
     int n_rows;
 };
 
 /* A lane for each row of a panel. */
 static __global__ void interleave(ARGUMENT interleaving job) {
-    begin_kernel();
+    await_inputs();
     const row_layout &l = job.layout;
     int row = blockIdx.x * PANEL_ROWS + lane_number(), size = l.block_bytes;
     for (int block = blockIdx.y * THREADS / WARP + warp_number(); block * size < l.row_bytes;
@@ -38,10 +42,18 @@ static __global__ void interleave(ARGUMENT interleaving job) {
         const uint8_t *from = job.plain + number * (size - !!job.exponents);
         for (int at = 0; at < size; at += l.unit_of[at]) {
             uint8_t *to = l.place(job.panels, row, block * size + at);
-            for (int i = 0; i < l.unit_of[at]; i++)
+            if (!job.plain && l.unit_of[at] == 4) {
+                uint32_t word = *(const uint32_t *)l.place(
+                    job.panels, blockIdx.x * PANEL_ROWS + turned_quad(lane_number() / 4, at) * 4 + row % 4,
+                    block * size + at);
+                __syncwarp();
+                *(uint32_t *)to = word;
+            }
+            for (int i = 0; job.plain && i < l.unit_of[at]; i++)
                 to[i] = row >= job.n_rows ? 0 : job.exponents && at == size - 1 ? job.exponents[number] : from[at + i];
         }
     }
+    __threadfence();
 }
 
 /* The card hands out memory in steps of 2 MB, and a mixture has tens of thousands of small matrices. */
@@ -55,12 +67,17 @@ static uint8_t *allocate_matrix(gpu *g, size_t size) {
     return g->slab ? g->slab + (g->slab_left -= size) : NULL;
 }
 
-/* The panels that the CPU reads suit the tensor cores too, so only plain rows are put in order. */
 bool cuda_place(backend *b, matrix *m, const void *data, bool) {
     gpu *g = (gpu *)b;
     size_t size = weight_matrix_bytes(m->type, m->rows, m->cols), plain_bytes = matrix_row_bytes(m);
     if (!(m->data = (buffer *)allocate_matrix(g, size))) return false;
-    if (!m->by_rows) return queue_write(g, m->data, data, size), g->failure == cudaSuccess;
+    if (!m->by_rows) {
+        queue_write(g, m->data, data, size);
+        if (!is_float(m->type))
+            launch(b, interleave, dim3(CEIL_DIV(m->rows, PANEL_ROWS), 4), THREADS,
+                   interleaving{row_layout(*m), m->data});
+        return g->failure == cudaSuccess;
+    }
     uint8_t *plain = (uint8_t *)gpu_scratch(g, UPLOAD_BYTES);
     interleaving job = {row_layout(*m), NULL, plain};
     size_t row_bytes = job.layout.row_bytes, apart = row_bytes - plain_bytes;
@@ -82,7 +99,7 @@ struct gathering {
 };
 
 static __global__ void gather(ARGUMENT gathering g) {
-    begin_kernel();
+    await_inputs();
     int row = ((const int32_t *)g.op.rows)[blockIdx.x];
     for (int at = threadIdx.x; at < g.layout.row_bytes; at += blockDim.x) {
         const uint8_t *from = g.layout.place(g.op.from.data, row, at);
@@ -92,6 +109,7 @@ static __global__ void gather(ARGUMENT gathering g) {
         else if (unit == 2) *(uint16_t *)to = *(const uint16_t *)from;
         else if (unit) *to = *from;
     }
+    __threadfence();
 }
 
 void cuda_gather(backend *b, const op_gather *op) {

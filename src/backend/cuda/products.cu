@@ -1,97 +1,87 @@
 /* Dense products: which block does what, and in which shape of kernel. */
-#include "backend/cuda/tiles.cuh"
+#include "backend/cuda/direct.cuh"
+#include "backend/cuda/single.cuh"
 
-struct product {
-    activations in;
-    matrix matrices[MAX_PRODUCTS];
-    buffer *out[MAX_PRODUCTS];
-    int end_block[MAX_PRODUCTS];
-    int add, gated, n_rows, n_bands;
-    float limit;
-    const int32_t *wanted;
-};
+template <typename Block> static __host__ DEVICE int tokens_for(const matrix &m) {
+    return is_float(m.type) ? (int)TILE_TOKENS : (int)Block::TOKENS;
+}
 
-/* What a multiprocessor should hold, which bounds the registers. */
-template <typename Block>
-constexpr int RESIDENT_THREADS = Block::TEAMS == 1                   ? 256
-                                 : Block::STAGED &&Block::TILES <= 2 ? 768
-                                                                     : 512;
-
-template <typename Block>
-static __global__ void __launch_bounds__(Block::THREADS, RESIDENT_THREADS<Block> / Block::THREADS)
-    multiply(ARGUMENT product p) {
+template <typename Block, bool QUARTERS> static DEVICE tile_task task_of(const product &p) {
     int i = 0;
     while (blockIdx.x >= p.end_block[i]) i++;
     const matrix &m = p.matrices[i];
-    int number = blockIdx.x - (i ? p.end_block[i - 1] : 0), each = Block::tokens_for(m),
-        spans = CEIL_DIV(p.n_rows, each);
-    int first = number % spans * each, panel = number / spans * (p.gated ? Block::PANELS / 2 : Block::PANELS);
+    unsigned number = blockIdx.x - (i ? p.end_block[i - 1] : 0), each = tokens_for<Block>(m),
+             spans = CEIL_DIV(p.n_rows, each);
+    int quarter = QUARTERS && is_float(m.type) ? 1 + number % 4 : 0;
+    if (quarter) number /= 4;
+    int first = number % spans * each, panel = number / spans;
     int skipped = p.n_bands ? panel * PANEL_ROWS / (m.rows / p.n_bands) * p.n_rows : 0;
-    tile_task t = {&m,
-                   p.gated ? &p.matrices[1] : NULL,
-                   panel,
-                   {skipped + first, min(each, p.n_rows - first)},
-                   floats_in(p.out[i]) - (size_t)skipped * m.rows,
-                   m.rows,
-                   p.add != 0,
-                   p.limit};
-    let_next_start();
-    if (!first && !p.wanted && is_usual_float(m)) {
-        int begin = Block::first_group(t) * GROUP_COLS, end = Block::end_group(t) * GROUP_COLS,
-            row = Block::own_panel(t) * PANEL_ROWS;
-        for (int last = min(row + PANEL_ROWS, m.rows); row < last; row++)
-            prefetch((const uint16_t *)Block::own_matrix(t).data + (size_t)row * m.cols + begin, 2 * (end - begin));
-    }
-    await_inputs();
-    if (p.wanted && !*p.wanted) return;
-    shared_block<Block>().run(t, p.in);
+    return {&m,
+            p.gated ? &p.matrices[1] : NULL,
+            panel,
+            {skipped + first, min((int)each, p.n_rows - first)},
+            floats_in(p.out[i]) - (size_t)skipped * m.rows,
+            m.rows,
+            p.add != 0,
+            p.limit,
+            quarter};
 }
 
-template <typename Block> static int count_blocks(product *p) {
+template <typename Block> static DEVICE void run_block(const product &p, Block block) {
+    await_product(p);
+    block.run(p.in);
+}
+
+template <typename Block, int RESIDENT, bool QUARTERS>
+static __global__ void __launch_bounds__(SEGMENTS *WARP, RESIDENT) multiply(ARGUMENT product p) {
+    begin_product(p);
+    tile_task t = task_of<Block, QUARTERS>(p);
+    if (p.wanted && (await_inputs(), !*p.wanted)) return;
+    if (QUARTERS && t.quarter) run_block(p, quarter_block(t));
+    else run_block(p, Block(t, false));
+    if (p.order == LATER && !blockIdx.x) await_inputs();
+}
+
+template <typename Block, bool QUARTERS> static int count_blocks(product *p) {
     int blocks = 0;
     for (int i = 0; i < (p->gated ? 1 : MAX_PRODUCTS); i++) {
         const matrix &m = p->matrices[i];
-        p->end_block[i] = blocks +=
-            CEIL_DIV(m.rows, PANEL_ROWS * Block::PANELS / (1 + p->gated)) * CEIL_DIV(p->n_rows, Block::tokens_for(m));
+        p->end_block[i] = blocks += CEIL_DIV(m.rows, PANEL_ROWS) * (QUARTERS && is_float(m.type) ? 4 : 1) *
+                                    CEIL_DIV(p->n_rows, tokens_for<Block>(m));
     }
     return blocks;
 }
 
-/* Blocks that start early would crowd onto the first multiprocessors to come free. Asking for more shared memory than
- * they need spreads them out. */
-template <typename Block> static void launch_product(backend *b, product *p) {
-    const gpu *g = (const gpu *)b;
-    int blocks = count_blocks<Block>(p), each = CEIL_DIV(blocks, g->n_multiprocessors);
-    int share = g->overlaps ? g->most_shared_bytes / (each + 1) + 1024 : 0;
-    launch(b, multiply<Block>, blocks, Block::THREADS, *p, MAX((int)sizeof(Block), share));
+template <typename Block, int RESIDENT, bool QUARTERS = false> static void launch_blocks(gpu *g, product *p) {
+    int blocks = count_blocks<Block, QUARTERS>(p),
+        bytes = p->order == LATER ? 0 : spreading_bytes(g, MIN(blocks, RESIDENT * g->n_multiprocessors));
+    launch(&g->base, multiply<Block, RESIDENT, QUARTERS>, blocks, SEGMENTS * WARP, *p,
+           MAX((int)Block::LEAST_BYTES, bytes));
 }
 
-/* Larger blocks read the inputs less often, if there are enough of them to go round. */
-template <typename Block> static float blocks_each(backend *b, product *p) {
-    return (float)count_blocks<Block>(p) / (float)((gpu *)b)->n_multiprocessors;
+/* In the order in which they start. */
+enum kernel_kind { WIDE, STREAMED, DIRECT, N_KINDS };
+
+static kernel_kind kind_for(const matrix &m, int n_rows, bool plain) {
+    enum { SMALL_RESULT = 8192 };
+    if (m.type == WEIGHT_Q4) return n_rows <= TILE_TOKENS ? DIRECT : plain ? WIDE : STREAMED;
+    return is_usual_float(m) && (n_rows <= 2 * TILE_TOKENS || m.rows * n_rows <= SMALL_RESULT) ? DIRECT : STREAMED;
 }
 
-template <int TILES, bool STAGED> static void launch_split(backend *b, product *p) {
-    typedef tile_block<TILES, SEGMENTS, 2, STAGED> pair;
-    if (p->gated || (TILES > 2 && blocks_each<pair>(b, p) > 0.7f)) launch_product<pair>(b, p);
-    else launch_product<tile_block<TILES, SEGMENTS, 1, STAGED>>(b, p);
-}
-
-static void start(backend *b, product *p) {
-    typedef tile_block<8, 1, 4, true> tall;
-    int rows = p->n_rows = multiply_rows(&p->in, p->n_bands);
-    bool any_float = false, all_float = true, staged = true;
-    for (const matrix &m : p->matrices) {
-        if (!m.rows) continue;
-        any_float |= is_float(m.type), all_float &= is_float(m.type);
-        staged &= (m.type == WEIGHT_Q4 || is_usual_float(m)) && (!p->gated || m.type == p->matrices[0].type);
-    }
-    bool narrow = rows <= TILE_TOKENS || all_float || (p->gated && any_float);
-    if (!staged) narrow ? launch_split<1, false>(b, p) : launch_split<4, false>(b, p);
-    else if (narrow) launch_split<1, true>(b, p);
-    else if (rows <= 2 * TILE_TOKENS) launch_split<2, true>(b, p);
-    else if (rows > 4 * TILE_TOKENS && blocks_each<tall>(b, p) > 3.5f) launch_product<tall>(b, p);
-    else launch_split<4, true>(b, p);
+static void start(gpu *g, product *p, kernel_kind kind) {
+    uint32_t types = 0;
+    for (const matrix &m : p->matrices)
+        if (m.rows) types |= 1u << m.type;
+    bool any_float = types & FLOAT_TYPES, all_float = !(types & ~FLOAT_TYPES);
+    if (kind == WIDE) launch_wide(g, *p);
+    else if (p->n_rows == 1 && !(types & ~SINGLE_TYPES)) launch_blocks<single_block, 4>(g, p);
+    else if (kind == STREAMED && (p->n_rows <= TILE_TOKENS || all_float || (p->gated && any_float)))
+        launch_blocks<streamed_block<1>, 2>(g, p);
+    else if (kind == STREAMED) launch_blocks<streamed_block<4>, 2>(g, p);
+    else if (p->gated) launch_blocks<q4_block<2, 2>, 3>(g, p);
+    else if (!any_float && count_blocks<q4_block<1, 8>, false>(p) <= g->n_multiprocessors)
+        launch_blocks<q4_block<1, 8>, 1>(g, p);
+    else launch_blocks<q4_block<1, 3>, 3, true>(g, p);
 }
 
 /* Field by field: a graph is patched wherever an argument's bytes differ, padding included. */
@@ -101,15 +91,21 @@ static void set_matrix(matrix *to, const matrix &m) {
 }
 
 void multiply_if(backend *b, const op_multiply *op, const int32_t *wanted) {
-    product p;
-    memset(&p, 0, sizeof p);
-    p.in = op->in, p.add = op->add, p.n_bands = op->n_bands, p.wanted = wanted;
+    product parts[N_KINDS];
+    int counts[N_KINDS] = {}, n_rows = multiply_rows(&op->in, op->n_bands), started = 0;
+    memset(parts, 0, sizeof parts);
     /* Backwards: the small matrices come last, but their blocks take longest. */
-    for (int i = 0; i < op->n_matrices; i++) {
-        set_matrix(&p.matrices[op->n_matrices - 1 - i], op->matrices[i]);
-        p.out[op->n_matrices - 1 - i] = op->out[i];
+    for (int i = op->n_matrices; i--;) {
+        kernel_kind kind = kind_for(op->matrices[i], n_rows, !op->n_bands && !wanted);
+        set_matrix(&parts[kind].matrices[counts[kind]], op->matrices[i]);
+        parts[kind].out[counts[kind]++] = op->out[i];
     }
-    start(b, &p);
+    for (int kind = 0; kind < N_KINDS; started += counts[kind++]) {
+        product &p = parts[kind];
+        p.in = op->in, p.add = op->add, p.n_rows = n_rows, p.n_bands = op->n_bands, p.wanted = wanted;
+        p.order = counts[kind] == op->n_matrices || wanted ? ALONE : started ? LATER : FIRST;
+        if (counts[kind]) start((gpu *)b, &p, (kernel_kind)kind);
+    }
 }
 
 void cuda_multiply(backend *b, const op_multiply *op) { multiply_if(b, op, NULL); }
@@ -117,7 +113,8 @@ void cuda_multiply(backend *b, const op_multiply *op) { multiply_if(b, op, NULL)
 void cuda_gated(backend *b, const op_gated *op) {
     product p;
     memset(&p, 0, sizeof p);
-    p.in = op->in, p.gated = 1, p.limit = op->limit, p.out[0] = op->out;
+    p.in = op->in, p.gated = 1, p.n_rows = op->in.n_rows, p.limit = op->limit, p.out[0] = op->out;
     set_matrix(&p.matrices[0], op->gate), set_matrix(&p.matrices[1], op->up);
-    start(b, &p);
+    bool q4 = op->gate.type == WEIGHT_Q4 && (!op->up.rows || op->up.type == WEIGHT_Q4);
+    start((gpu *)b, &p, q4 ? kind_for(op->gate, p.n_rows, true) : STREAMED);
 }

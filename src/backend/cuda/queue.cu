@@ -33,6 +33,7 @@ struct parcel {
 struct queue {
     parcel writes;
     bytes launches, arguments; /* which come after those writes */
+    activations offer;         /* of the last launch, if it has floats */
     uint64_t key, clock;
     const void *configured[MOST_KERNELS];
     recording recordings[MOST_GRAPHS];
@@ -47,11 +48,12 @@ static __global__ void deliver(ARGUMENT parcel p) {
     }
 }
 
-static void launch_now(gpu *g, const noted_launch &l, void *argument) {
+static void launch_now(gpu *g, const noted_launch &l, void *argument, bool overlaps) {
     cudaLaunchAttribute overlap = {};
     overlap.id = cudaLaunchAttributeProgrammaticStreamSerialization;
     overlap.val.programmaticStreamSerializationAllowed = 1;
-    cudaLaunchConfig_t config = {l.grid, dim3(l.threads), (size_t)l.shared_bytes, g->stream, &overlap, g->overlaps};
+    cudaLaunchConfig_t config = {l.grid,    dim3(l.threads), (size_t)l.shared_bytes,
+                                 g->stream, &overlap,        overlaps && g->overlaps};
     if (g->failure == cudaSuccess) check(g, cudaLaunchKernelExC(&config, l.kernel, &argument));
 }
 
@@ -124,18 +126,18 @@ static recording *seen_before(gpu *g) {
 
 void queue_send(gpu *g) {
     queue *q = g->queue;
-    if (q->writes.count) launch_now(g, {(const void *)deliver, dim3(1), 128, 0, 0, 0}, &q->writes);
+    if (q->writes.count) launch_now(g, {(const void *)deliver, dim3(1), 128, 0, 0, 0}, &q->writes, true);
     q->writes.count = q->writes.used = 0;
     if (q->launches.failed || q->arguments.failed) check(g, cudaErrorMemoryAllocation);
     auto *launches = (const noted_launch *)q->launches.data;
     size_t count = g->failure == cudaSuccess ? q->launches.length / sizeof *launches : 0;
     recording *r = count >= FEWEST_FOR_GRAPH ? seen_before(g) : NULL;
     if (!r)
-        for (size_t i = 0; i < count; i++) launch_now(g, launches[i], q->arguments.data + launches[i].at);
+        for (size_t i = 0; i < count; i++) launch_now(g, launches[i], q->arguments.data + launches[i].at, i > 0);
     else if (r->ready ? patch(g, r, launches, count) : record(g, r, launches, count))
         check(g, cudaGraphLaunch(r->ready, g->stream));
     bytes_truncate(&q->launches, 0), bytes_truncate(&q->arguments, 0);
-    q->key = 0;
+    q->key = 0, q->offer = {};
 }
 
 /* With one split of cache and shared memory for all, a kernel need not wait for the last to leave. */
@@ -156,6 +158,7 @@ static void configure(gpu *g, const void *kernel, int shared_bytes) {
 void queue_launch(gpu *g, const void *kernel, dim3 grid, int threads, int shared_bytes, const void *argument,
                   size_t size) {
     queue *q = g->queue;
+    q->offer = {};
     if (!grid.x || !grid.y || !grid.z) return;
     configure(g, kernel, shared_bytes);
     noted_launch l;
@@ -165,6 +168,19 @@ void queue_launch(gpu *g, const void *kernel, dim3 grid, int threads, int shared
     bytes_append(&q->launches, &l, sizeof l);
     bytes_append(&q->arguments, argument, size);
     q->key = mix64(q->key ^ (uintptr_t)kernel) + grid.x + ((uint64_t)grid.y << 32);
+}
+
+void offer_rounding(gpu *g, buffer *floats, int n_rows, int cols) { g->queue->offer = {n_rows, cols, floats}; }
+
+bool accept_rounding(gpu *g, const activations &wanted) {
+    queue *q = g->queue;
+    if (q->offer.floats != wanted.floats || q->offer.n_rows != wanted.n_rows || q->offer.cols != wanted.cols ||
+        !q->launches.length || q->launches.failed || q->arguments.failed)
+        return false;
+    memcpy(q->arguments.data + ((const noted_launch *)(q->launches.data + q->launches.length))[-1].at, &wanted,
+           sizeof wanted);
+    q->offer = {};
+    return true;
 }
 
 void queue_write(gpu *g, void *to, const void *data, size_t size) {

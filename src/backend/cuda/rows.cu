@@ -83,7 +83,7 @@ static __global__ void __launch_bounds__(THREADS) prepare(ARGUMENT op_prepare op
 
 void cuda_prepare(backend *b, const op_prepare *op) {
     int each = op->out.n_rows > 64 ? 4 * WARPS : WARPS;
-    if (op->norm || op->out.rounded)
+    if (op->norm || (op->out.rounded && (op->chosen_rows || !accept_rounding((gpu *)b, op->out))))
         launch(b, prepare, dim3(CEIL_DIV(groups_in(op->out.cols), each), op->out.n_rows), THREADS, *op);
 }
 

@@ -4,10 +4,6 @@
 
 #include "backend/cuda/weights.cuh"
 
-/* Integer sums that start from these bits are floats as they stand, which spares a slow conversion. */
-constexpr int MAGIC_BITS = 0x4B400000;
-constexpr float MAGIC = 0x1.8p23f;
-
 typedef float lane_sums[4][2];
 
 /* The tokens of a block: first..first + count, or the listed ones, whose inputs are rows list[i] / divisor. */
@@ -20,8 +16,9 @@ struct token_span {
     DEVICE int input(int i) const { return list ? list[min(i, count - 1)] / divisor : first + min(i, count - 1); }
 };
 
-DEVICE unsigned scale_place(int token, int cols) {
-    return record_of(token, cols) + SCALES_AT + token % TILE_TOKENS * 4;
+/* Nothing that these depend on is read after this. */
+template <int TILES> DEVICE void settle(lane_sums (&sums)[TILES]) {
+    EACH (i, 8 * TILES) asm volatile("" : "+f"(sums[i / 8][i % 8 / 2][i % 2]));
 }
 
 #define MMA_INT8(a_type, d, a, b0, b1, c)                                                                              \
@@ -30,105 +27,127 @@ DEVICE unsigned scale_place(int token, int cols) {
         : "=r"(d[0]), "=r"(d[1]), "=r"(d[2]), "=r"(d[3])                                                               \
         : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1), "r"(c[0]), "r"(c[1]), "r"(c[2]), "r"(c[3]))
 
-DEVICE float scaled_dot(int dot, float scale) { return fmaf(__int_as_float(dot), scale, -MAGIC * scale); }
+DEVICE float scaled_dot(int dot, float2 scale) { return fmaf(__int_as_float(dot), scale.x, scale.y); }
 
-/* ---- q4, through shared memory ---- */
+/* ---- Integer types ---- */
 
-struct staged_panel {
-    uint4 words[2][WARP]; /* [half of the group][word * 8 + (quad of rows ^ 2 * word)], which spreads the banks */
-    uint2 scales[PANEL_ROWS / 4];
-};
+/* Where a lane finds its part of a tile's inputs, for the first group. */
+struct input_places {
+    unsigned codes, scales[2], sums[2];
 
-struct staged_tile {
-    uint4 codes[WARP];
-    float scales[TILE_TOKENS];
-};
-
-/* Where a lane finds its part of them. */
-struct staged_places {
-    unsigned words, scales, codes, input_scales;
-
-    DEVICE staged_places(const staged_panel &w, const staged_tile &x) {
-        int g = lane_number() / 4, t = lane_number() % 4;
-        words = shared_address(&w.words[0][t * 8 + (g ^ 2 * t)]), scales = shared_address(&w.scales[g]);
-        codes = shared_address(&x.codes[lane_number()]), input_scales = shared_address(&x.scales[2 * t]);
+    input_places() = default;
+    DEVICE input_places(const token_span &tokens, int first, int cols) {
+        int token = tokens.input(first + lane_number() / 4);
+        codes = record_of(token, cols) + code_place(token, lane_number() % 4 * 8);
+        EACH (i, 2) {
+            token = tokens.input(first + lane_number() % 4 * 2 + i);
+            scales[i] = scale_place(token, cols), sums[i] = sums_place(token, cols);
+        }
     }
 };
 
-/* A nibble at the top of a byte, with its first bit flipped, is 16 times the signed weight. */
-DEVICE uint32_t top_nibbles(uint32_t x) {
-    asm("lop3.b32 %0, %0, 0xF0F0F0F0, 0x80808080, 0x6A;" : "+r"(x));
-    return x;
-}
+struct lane_inputs {
+    uint4 codes;
+    float scales[2];
+    float4 sums[2];
 
-/* The sums are 16 times too large. */
-template <int TILES> DEVICE void add_q4_group(lane_sums (&sums)[TILES], const staged_places &at, unsigned offset) {
-    const int magic[] = {MAGIC_BITS, MAGIC_BITS, MAGIC_BITS, MAGIC_BITS};
+    template <bool SUMS> DEVICE void load(const activations &in, const input_places &at, unsigned group) {
+        const uint8_t *all = (const uint8_t *)in.rounded;
+        codes = *(const uint4 *)(all + (at.codes + group * RECORD_BYTES));
+        EACH (i, 2) {
+            scales[i] = *(const float *)(all + (at.scales[i] + group * RECORD_BYTES));
+            if (SUMS) sums[i] = *(const float4 *)(all + (at.sums[i] + group * SUMS_BYTES));
+        }
+    }
+    DEVICE float2 scale(int i) const { return {scales[i], -MAGIC * scales[i]}; }
+};
+
+/* A lane's part of one group of a q4 panel. */
+struct q4_bytes {
+    uint4 words[2];
+    uint2 scales;
+};
+
+struct q4_places {
+    unsigned words[2], scales;
+
+    DEVICE explicit q4_places(int quad) : scales(32 * PANEL_ROWS + 8 * quad) {
+        EACH (half, 2) {
+            unsigned at = 16 * half + lane_number() % 4 * 4;
+            words[half] = at * PANEL_ROWS + 16 * turned_quad(quad, at);
+        }
+    }
+    DEVICE void move(unsigned distance) { words[0] += distance, words[1] += distance, scales += distance; }
+    DEVICE q4_bytes load(unsigned block) const {
+        return {{load_shared(block + words[0]), load_shared(block + words[1])}, load_shared_pair(block + scales)};
+    }
+};
+
+constexpr float Q4_UNIT = 0.0625f;
+
+/* A nibble at the top of a byte, with its first bit flipped, is 16 times the signed weight, so sums are in Q4_UNITs. */
+struct q4_group {
     uint32_t a[2][2][4];
-    EACH (half, 2) {
-        uint4 words = load_shared<uint4>(at.words + offset + half * sizeof(uint4[WARP]));
-        uint32_t rows[] = {words.x, words.y, words.z, words.w};
-        EACH (i, 8) a[i / 4][half][i % 4] = top_nibbles(rows[i / 4 * 2 + i % 2] << (i % 4 < 2 ? 4 : 0));
+    float scales[4];
+
+    static DEVICE uint32_t top_nibbles(uint32_t x) {
+        asm("lop3.b32 %0, %0, 0xF0F0F0F0, 0x80808080, 0x6A;" : "+r"(x));
+        return x;
     }
-    uint2 packed = load_shared<uint2>(at.scales + offset);
-    float2 low = __half22float2(*(const __half2 *)&packed.x), high = __half22float2(*(const __half2 *)&packed.y);
-    float scales[] = {low.x, low.y, high.x, high.y};
-    EACH (j, TILES) {
-        uint4 codes = load_shared<uint4>(at.codes + offset + j * sizeof(staged_tile));
-        float2 input = load_shared<float2>(at.input_scales + offset + j * sizeof(staged_tile));
+
+    DEVICE explicit q4_group(const q4_bytes &b) {
+        EACH (half, 2) {
+            uint32_t rows[] = {b.words[half].x, b.words[half].y, b.words[half].z, b.words[half].w};
+            EACH (i, 8) a[i / 4][half][i % 4] = top_nibbles(rows[i / 4 * 2 + i % 2] << (i % 4 < 2 ? 4 : 0));
+        }
+        float2 low = __half22float2(*(const __half2 *)&b.scales.x),
+               high = __half22float2(*(const __half2 *)&b.scales.y);
+        scales[0] = low.x, scales[1] = low.y, scales[2] = high.x, scales[3] = high.y;
+    }
+
+    DEVICE void add_to(lane_sums &sums, uint4 codes, float2 even_scale, float2 odd_scale) const {
+        const int magic[] = {MAGIC_BITS, MAGIC_BITS, MAGIC_BITS, MAGIC_BITS};
         EACH (pair, 2) {
             int dots[4];
             MMA_INT8("s8", dots, a[pair][0], codes.x, codes.y, magic);
             MMA_INT8("s8", dots, a[pair][1], codes.z, codes.w, dots);
             EACH (i, 4) {
-                float &sum = sums[j][2 * pair + i / 2][i % 2];
-                sum = fmaf(scaled_dot(dots[i], i % 2 ? input.y : input.x), scales[2 * pair + i / 2], sum);
+                float &sum = sums[2 * pair + i / 2][i % 2];
+                sum = fmaf(scaled_dot(dots[i], i % 2 ? odd_scale : even_scale), scales[2 * pair + i / 2], sum);
             }
         }
     }
-}
+};
 
-/* ---- Any integer type ---- */
-
+/* Of any type: the group from column `first` of these blocks in shared memory. */
 template <typename F, int TILES>
-DEVICE void add_integers(lane_sums (&sums)[TILES], const matrix &m, int panel, const activations &in,
-                         const token_span &tokens, int begin, int end) {
-    int g = lane_number() / 4, t = lane_number() % 4;
+DEVICE void add_group(lane_sums (&sums)[TILES], unsigned blocks, unsigned first, const lane_inputs (&in)[TILES]) {
+    unsigned g = lane_number() / 4, t = lane_number() % 4;
     const int magic[] = {MAGIC_BITS, MAGIC_BITS, MAGIC_BITS, MAGIC_BITS};
-    const uint8_t *start = block_at<F>(m, panel, begin * GROUP_COLS);
-    prefetch_weights(start, (int)(block_at<F>(m, panel, end * GROUP_COLS + F::COLS - 1) - start));
-    unsigned codes_at[TILES], scales_at[TILES][2];
-    EACH (j, TILES) {
-        int token = tokens.input(j * TILE_TOKENS + g);
-        codes_at[j] = record_of(token, in.cols) + code_place(token, 8 * t);
-        EACH (i, 2) scales_at[j][i] = scale_place(tokens.input(j * TILE_TOKENS + 2 * t + i), in.cols);
-    }
-    for (int group = begin; group < end; group++) {
-        const uint8_t *records = (const uint8_t *)in.rounded + group * RECORD_BYTES;
-        EACH (half, 2) {
-            unsigned col = group * GROUP_COLS + 32 * half, within = col % F::COLS;
-            const uint8_t *block = block_at<F>(m, panel, col);
-            uint32_t a[2][4];
-            EACH (i, 8) a[i / 4][i % 4] = F::codes({block, g, i / 4 * 2 + i % 2}, within + 8 * t + i % 4 / 2 * 4);
-            EACH (part, (int)(32 / F::SPAN)) {
-                scaling rows[4];
-                EACH (row, 4) rows[row] = F::scales({block, g, row}, within + 16 * part);
-                EACH (j, TILES) {
-                    uint2 codes = ((const uint2 *)(records + codes_at[j]))[half];
-                    if (F::SPAN == 16 && t / 2 != part) codes = {};
-                    int dots[2][4];
-                    EACH (pair, 2) MMA_INT8("u8", dots[pair], a[pair], codes.x, codes.y, magic);
-                    EACH (i, 2) {
-                        unsigned at = scales_at[j][i];
-                        float2 both = ((const float2 *)(records + at + (SUMS_AT - SCALES_AT) + at % 32 * 3))[half];
-                        float scale = *(const float *)(records + at), total = F::SPAN == 32 ? both.x + both.y
-                                                                              : part        ? both.y
-                                                                                            : both.x;
-                        EACH (row, 4)
-                            sums[j][row][i] = fmaf(-rows[row].offset, total,
-                                                   fmaf(scaled_dot(dots[row / 2][row % 2 * 2 + i], scale),
-                                                        rows[row].scale, sums[j][row][i]));
-                    }
+    EACH (half, 2) {
+        unsigned col = first / GROUP_COLS * GROUP_COLS + 32 * half, within = col % F::COLS;
+        unsigned block = F::COLS > GROUP_COLS ? blocks : blocks + col / F::COLS * F::BYTES;
+        uint32_t a[2][4];
+        EACH (i, 8)
+            a[i / 4][i % 4] = F::codes({NULL, block, (int)g, i / 4 * 2 + i % 2}, within | 8 * t | i % 4 / 2 * 4);
+        EACH (part, (int)(32 / F::SPAN)) {
+            scaling rows[4];
+            EACH (row, 4) rows[row] = F::scales({NULL, block, (int)g, row}, within | 16 * part);
+            EACH (j, TILES) {
+                uint2 codes = half ? uint2{in[j].codes.z, in[j].codes.w} : uint2{in[j].codes.x, in[j].codes.y};
+                if (F::SPAN == 16 && t / 2 != part) codes = {};
+                int dots[2][4];
+                EACH (pair, 2) MMA_INT8("u8", dots[pair], a[pair], codes.x, codes.y, magic);
+                EACH (i, 2) {
+                    float4 all = in[j].sums[i];
+                    float low = half ? all.z : all.x, high = half ? all.w : all.y,
+                          total = F::SPAN == 32 ? low + high
+                                  : part        ? high
+                                                : low;
+                    EACH (row, 4)
+                        sums[j][row][i] = fmaf(-rows[row].offset, total,
+                                               fmaf(scaled_dot(dots[row / 2][row % 2 * 2 + i], in[j].scale(i)),
+                                                    rows[row].scale, sums[j][row][i]));
                 }
             }
         }
@@ -147,11 +166,11 @@ DEVICE void mma_floats(float (&low)[2], float (&high)[2], const float (&a)[4], f
 }
 
 /* Sixteen columns, of which a lane has four of each of its rows, and of its token. */
-template <bool TAILS> DEVICE void add_sixteen(lane_sums &sums, const float (&w)[4][4], float4 in) {
+template <bool TAILS, int ROWS = 4> DEVICE void add_sixteen(lane_sums &sums, const float (&w)[4][4], float4 in) {
     lane_sums part = {}; /* tensor cores add without rounding to nearest, so their chains stay short */
     EACH (k, 2) {
         float b[] = {k ? in.z : in.x, k ? in.w : in.y};
-        EACH (pair, 2) {
+        EACH (pair, CEIL_DIV(ROWS, 2)) {
             float heads[4], tails[4];
             EACH (i, 4) {
                 float weight = w[2 * pair + i % 2][2 * k + i / 2];
@@ -162,7 +181,7 @@ template <bool TAILS> DEVICE void add_sixteen(lane_sums &sums, const float (&w)[
             mma_floats(part[2 * pair], part[2 * pair + 1], heads, head_of(b[0]), head_of(b[1]));
         }
     }
-    EACH (i, 8) sums[i / 2][i % 2] += part[i / 2][i % 2];
+    EACH (i, 2 * ROWS) sums[i / 2][i % 2] += part[i / 2][i % 2];
 }
 
 DEVICE int lane_row(const matrix &m, int panel, int r) {
@@ -180,20 +199,31 @@ DEVICE void add_floats(lane_sums &sums, const matrix &m, int panel, const float 
     }
 }
 
-DEVICE void add_usual_floats(lane_sums &sums, const matrix &m, int panel, const float *x, int begin, int end) {
-    const uint16_t *rows[4];
-    EACH (r, 4) rows[r] = (const uint16_t *)m.data + (size_t)lane_row(m, panel, r) * m.cols;
+/* A lane takes ROWS of its four rows, from `first` on, and their sums come first. With fewer it loads further ahead. */
+template <int ROWS>
+DEVICE void add_usual_floats(lane_sums &sums, const matrix &m, int panel, int first, const float *x, int begin,
+                             int end) {
+    constexpr int BATCH = 4 / ROWS;
+    const uint16_t *rows[ROWS];
+    EACH (r, ROWS) rows[r] = (const uint16_t *)m.data + (size_t)lane_row(m, panel, first + r) * m.cols;
 #pragma unroll 1
-    for (int col = begin * GROUP_COLS + lane_number() % 4 * 8; col < end * GROUP_COLS; col += 32) {
-        uint4 packed[4];
-        EACH (r, 4) packed[r] = *(const uint4 *)(rows[r] + col);
-        float4 in[] = {*(const float4 *)(x + col), *(const float4 *)(x + col + 4)};
-        float eights[4][8];
-        EACH (r, 4) widen_eight(eights[r], m.type, packed[r]);
-        EACH (half, 2) {
-            float w[4][4];
-            EACH (i, 16) w[i / 4][i % 4] = eights[i / 4][4 * half + i % 4];
-            add_sixteen<false>(sums, w, in[half]);
+    for (int col = begin * GROUP_COLS + lane_number() % 4 * 8; col < end * GROUP_COLS; col += 32 * BATCH) {
+        uint4 packed[BATCH][ROWS];
+        float4 in[BATCH][2];
+        EACH (k, BATCH) {
+            int at = k < 2 || col + GROUP_COLS < end * GROUP_COLS ? col + 32 * k : col;
+            EACH (r, ROWS) packed[k][r] = *(const uint4 *)(rows[r] + at);
+            EACH (half, 2) in[k][half] = ((const float4 *)(x + at))[half];
+        }
+        EACH (k, BATCH) {
+            if (k == 2 && col + GROUP_COLS >= end * GROUP_COLS) break;
+            float eights[4][8] = {};
+            EACH (r, ROWS) widen_eight(eights[r], m.type, packed[k][r]);
+            EACH (half, 2) {
+                float w[4][4];
+                EACH (i, 16) w[i / 4][i % 4] = eights[i / 4][4 * half + i % 4];
+                add_sixteen<false, ROWS>(sums, w, in[k][half]);
+            }
         }
     }
 }

@@ -94,6 +94,24 @@ void cuda_top(backend *b, const op_top *op) {
     launch(b, top, op->n_rows, TOP_THREADS, r);
 }
 
+static __global__ void __launch_bounds__(TOP_THREADS) tail(ARGUMENT op_tail op) {
+    __shared__ logit_tail parts[TOP_THREADS / WARP];
+    begin_kernel();
+    logit_tail own = {0, -NOISE_RANGE};
+#pragma unroll 4
+    for (int token = blockIdx.x * TOP_THREADS + threadIdx.x; token < op.cols; token += TAIL_PARTS * TOP_THREADS) {
+        float score = (floats_in(op.logits)[token] - op.bar) / op.temperature;
+        if (score <= 0)
+            own = {own.mass + expf(score), fmaxf(own.luckiest, score + rough_noise(noise_bits(op.key, token)))};
+    }
+    parts[warp_number()] = {warp_sum(own.mass), warp_largest(own.luckiest)};
+    __syncthreads();
+    own = {warp_sum(parts[lane_number()].mass), warp_largest(parts[lane_number()].luckiest)};
+    if (!threadIdx.x) ((logit_tail *)op.out)[blockIdx.x] = own;
+}
+
+void cuda_tail(backend *b, const op_tail *op) { launch(b, tail, TAIL_PARTS, TOP_THREADS, *op); }
+
 struct refinement {
     op_refine op;
     const int32_t *tokens; /* [rows][gridDim.x] */
@@ -110,12 +128,13 @@ static __global__ void refine(ARGUMENT refinement r) {
     for (int group = threadIdx.x / 8; group < groups_in(in.cols); group += blockDim.x / 8) {
         const uint8_t *block = block_at<q4>(r.op.remainder, token / PANEL_ROWS, group * GROUP_COLS);
         const uint8_t *record = (const uint8_t *)in.rounded + record_of(row, in.cols) + group * RECORD_BYTES;
-        uint32_t packed = ((const uint32_t *)block)[word * PANEL_ROWS + token % PANEL_ROWS];
+        uint32_t packed = ((
+            const uint32_t *)block)[word * PANEL_ROWS + turned_quad(token % PANEL_ROWS / 4, 4 * word) * 4 + token % 4];
         int2 codes = *(const int2 *)(record + code_place(row, 8 * word));
         int dot = __dp4a((int)((packed << 4 & 0xF0F0F0F0) ^ 0x80808080), codes.x,
                          __dp4a((int)((packed & 0xF0F0F0F0) ^ 0x80808080), codes.y, 0));
         float scale = __half2float(((const __half *)(block + 32 * PANEL_ROWS))[token % PANEL_ROWS]) / 16;
-        sum = fmaf((float)dot, scale * ((const float *)(record + SCALES_AT))[row % TILE_TOKENS], sum);
+        sum = fmaf((float)dot, scale * ((const float2 *)(record + SCALES_AT))[row % TILE_TOKENS].x, sum);
     }
     parts[warp_number()] = warp_sum(sum);
     __syncthreads();

@@ -1,17 +1,15 @@
-/* A block's share of a product.
+/* What every block of a product has to do.
  *
  * Every row's sum is cut into SEGMENTS stretches of groups, which start from zero and are added in order. For a few
- * tokens each stretch has a team of warps of its own, and for many one team takes them in turn: the bits are the same.
- */
+ * tokens each stretch has warps of its own, and for many the same warps take them in turn: the bits are the same. */
 #pragma once
 
 #include "backend/cuda/segments.cuh"
 
-enum { SEGMENTS = 8, STAGING_BYTES = 80 << 10 /* consumer cards allow a block 99 KB */ };
+enum { SEGMENTS = 8 };
 
-DEVICE int segment_start(int groups, int segment) { return groups * segment / SEGMENTS; }
+DEVICE int segment_start(int groups, int segment) { return (unsigned)(groups * segment) / SEGMENTS; }
 
-/* With a gate, the block's panels are the gate's and up's in turn. */
 struct tile_task {
     const matrix *weights, *up; /* `up` is NULL without a gate */
     int first_panel;
@@ -20,175 +18,112 @@ struct tile_task {
     int out_stride;
     bool add;
     float limit; /* as in op_gated */
+    int quarter; /* if set, the block has only every fourth row of its panel, from this one counted from 1 */
+
+    /* A second panel is up's, or else the next. */
+    DEVICE int count_panels(bool two) const {
+        return 1 + (up ? up->rows > 0 : two && (first_panel + 1) * PANEL_ROWS < weights->rows);
+    }
+    DEVICE const matrix &matrix_of(int i) const { return i && up ? *up : *weights; }
+    DEVICE int panel_of(int i) const { return first_panel + (up ? 0 : i); }
 };
 
-DEVICE float gate(float x, float up, float limit) {
-    return limit > 0 ? silu(fminf(x, limit)) * fmaxf(fminf(up, limit), -limit) : silu(x) * up;
+/* The groups of this warp, in a block with one for each segment. */
+DEVICE void own_segment(const tile_task &t, int *begin, int *end) {
+    int groups = groups_in(t.weights->cols), warp = uniform_warp_number();
+    *begin = segment_start(groups, warp), *end = segment_start(groups, warp + 1);
 }
 
-/* There are TEAMS teams, SEGMENTS or one. A team has a warp for each of PANELS panels, times TILES tiles.
- * A STAGED block has code only for q4 and the usual floats; any other reads all types straight from memory. */
-template <int TILES_, int TEAMS_, int PANELS_, bool STAGED_> struct tile_block {
-    static constexpr int TILES = TILES_, TEAMS = TEAMS_, PANELS = PANELS_, THREADS = TEAMS * PANELS * WARP;
-    static constexpr bool STAGED = STAGED_;
-    struct stage {
-        staged_panel panels[PANELS];
-        staged_tile tiles[TILES];
-    };
-    static constexpr int STAGES = STAGED ? MIN(TILES > 4 ? 3 : 4, STAGING_BYTES / (TEAMS * sizeof(stage))) : 1,
-                         ROUND_TILES = MIN(TILES, 2);
+/* To eight rows of shared memory, one for each token. The padding spreads the banks. */
+DEVICE void store_tile(float (*to)[PANEL_ROWS + 4], const lane_sums &s) {
+    EACH (i, 2) ((float4 *)to[lane_number() % 4 * 2 + i])[lane_number() / 4] = {s[0][i], s[1][i], s[2][i], s[3][i]};
+}
 
-    union {
-        stage stages[TEAMS][STAGES];
-        float parts[TEAMS][PANELS][ROUND_TILES * TILE_TOKENS][PANEL_ROWS + 4];
-    };
+/* Takes one row's sums to their places. */
+struct row_finisher {
+    float *out;
+    int stride;
+    float bias = 0, up_bias = 0, limit = 0;
+    bool add = false;
 
-    /* A small float matrix beside large ones would hold them all up if its blocks had as many tokens. */
-    static __host__ DEVICE int tokens_for(const matrix &m) { return (is_float(m.type) ? 1 : TILES) * TILE_TOKENS; }
-
-    static DEVICE int team() { return warp_number() / PANELS; }
-    static DEVICE int slot() { return warp_number() % PANELS; }
-    static DEVICE const matrix &own_matrix(const tile_task &t) {
-        return t.up && t.up->rows && slot() % 2 ? *t.up : *t.weights;
-    }
-    static DEVICE int panel_of(const tile_task &t, int slot) { return t.first_panel + (t.up ? slot / 2 : slot); }
-    static DEVICE int own_panel(const tile_task &t) {
-        return min(panel_of(t, slot()), (t.weights->rows - 1) / PANEL_ROWS);
-    }
-    static DEVICE int first_group(const tile_task &t) { return segment_start(groups_in(t.weights->cols), team()); }
-    static DEVICE int end_group(const tile_task &t) {
-        return segment_start(groups_in(t.weights->cols), team() + SEGMENTS / TEAMS);
+    DEVICE row_finisher(float *out, int stride) : out(out), stride(stride) {}
+    DEVICE row_finisher(const tile_task &t, int row)
+        : out(t.out + row), stride(t.out_stride), limit(t.limit), add(t.add) {
+        if (t.weights->bias && row < t.weights->rows) bias = floats_in(t.weights->bias)[row];
+        if (t.up && t.up->bias && row < t.weights->rows) up_bias = floats_in(t.up->bias)[row];
     }
 
-    template <int COUNT>
-    static DEVICE void close_segment(lane_sums (&totals)[COUNT], lane_sums (&sums)[COUNT], float factor) {
-        EACH (j, COUNT)
-            EACH (i, 8)
-                totals[j][i / 2][i % 2] = fmaf(sums[j][i / 2][i % 2], factor, totals[j][i / 2][i % 2]),
-                                     sums[j][i / 2][i % 2] = 0;
+    DEVICE void store(int token, float x) const {
+        /* The only thread to add there, which so need not wait for the old value. */
+        if (add) atomicAdd(out + (size_t)token * stride, x + bias);
+        else out[(size_t)token * stride] = x + bias;
     }
-
-    DEVICE void add_staged(lane_sums (&totals)[TILES], const tile_task &t, const activations &in) {
-        constexpr int OWN_TILES = CEIL_DIV(TILES, PANELS);
-        int lane = lane_number(), member = slot(), begin = first_group(t), end = end_group(t);
-        const uint8_t *weights =
-            block_at<format<WEIGHT_Q4>>(own_matrix(t), own_panel(t), begin * GROUP_COLS) + 16 * lane;
-        const uint8_t *records = (const uint8_t *)in.rounded + begin * RECORD_BYTES;
-        unsigned codes[OWN_TILES], scales[OWN_TILES];
-        EACH (j, OWN_TILES) {
-            int first = (j * PANELS + member) * TILE_TOKENS, token = t.tokens.input(first + lane / 4);
-            codes[j] = record_of(token, in.cols) + code_place(token, lane % 4 * 8);
-            scales[j] = scale_place(t.tokens.input(first + lane % TILE_TOKENS), in.cols);
-        }
-        stage &s = stages[team()][0];
-        staged_places places(s.panels[slot()], s.tiles[0]);
-        unsigned words_to = shared_address(&s.panels[slot()].words[0][lane ^ lane / 8 * 2]);
-        unsigned codes_to = shared_address(&s.tiles[member].codes[lane]),
-                 scales_to = shared_address(&s.tiles[member].scales[lane % TILE_TOKENS]);
-        uint64_t policy = read_once_policy();
-        int left = end - begin, barrier = 1 + team(), segment = 0, boundary = segment_start(end, 1);
-        auto fetch = [&](bool any, unsigned offset) {
-            EACH (half, 2)
-                if (any) fetch_once(words_to + offset + 512 * half, weights + 512 * half, policy);
-            if (any && lane < 4) fetch_once(words_to + offset + 1024, weights + 1024, policy);
-            weights += format<WEIGHT_Q4>::BYTES;
-            EACH (j, OWN_TILES) {
-                bool own = any && (PANELS <= TILES || member < TILES);
-                if (own) fetch_small<16>(codes_to + offset + j * PANELS * sizeof(staged_tile), records + codes[j]);
-                if (own && lane < TILE_TOKENS)
-                    fetch_small<4>(scales_to + offset + j * PANELS * sizeof(staged_tile), records + scales[j]);
-            }
-            records += RECORD_BYTES;
-            end_fetches();
-        };
-        EACH (i, STAGES - 1) fetch(i < left, i * sizeof(stage));
-        lane_sums sums[TILES] = {};
-        while (left > 0) {
-            EACH (at, STAGES) {
-                if (at && left <= 0) break;
-                await_fetches<STAGES - 2>();
-                if (PANELS == 1) __syncwarp();
-                else if (TEAMS == 1) __syncthreads();
-                else asm volatile("bar.sync %0, %1;" ::"r"(barrier), "n"(PANELS * WARP) : "memory");
-                fetch(left >= STAGES, (at + STAGES - 1) % STAGES * sizeof(stage));
-                while (TEAMS == 1 && end - left == boundary)
-                    close_segment(totals, sums, 0.0625f), boundary = segment_start(end, ++segment + 1);
-                add_q4_group(sums, places, at * sizeof(stage));
-                left--;
-            }
-        }
-        close_segment(totals, sums, 0.0625f);
-        __syncthreads(); /* the parts overwrite the stages */
+    DEVICE void store_gelu(int token, float x) const {
+        x += bias, out[(size_t)token * stride] = x * ((1 + erff(x * (float)M_SQRT1_2)) / 2);
     }
-
-    static DEVICE void add_float_segments(lane_sums (&totals)[1], const tile_task &t, const activations &in) {
-        const matrix &m = own_matrix(t);
-        const float *x = row_in(in.floats, t.tokens.input(lane_number() / 4), in.cols);
-#pragma unroll 1
-        for (int segment = team(); segment < SEGMENTS; segment += TEAMS) {
-            int begin = segment_start(groups_in(m.cols), segment), end = segment_start(groups_in(m.cols), segment + 1);
-            lane_sums sums[1] = {};
-            if (STAGED || is_usual_float(m)) add_usual_floats(*sums, m, own_panel(t), x, begin, end);
-            else add_floats(*sums, m, own_panel(t), x, begin, end);
-            close_segment(totals, sums, 1);
-        }
-    }
-
-    static DEVICE void add_any(lane_sums (&sums)[TILES], const tile_task &t, const activations &in) {
-        const matrix &m = own_matrix(t);
-#define INTEGER_CASE(TYPE, ...)                                                                                        \
-    case WEIGHT_##TYPE:                                                                                                \
-        return add_integers<format<WEIGHT_##TYPE>>(sums, m, own_panel(t), in, t.tokens, first_group(t), end_group(t));
-        switch (m.type) {
-            EACH_INTEGER_TYPE(INTEGER_CASE)
-        default:
-            if constexpr (TILES == 1) add_float_segments(sums, t, in);
-        }
-    }
-
-    DEVICE float total(const matrix &m, int member, int token, int row) const {
-        float sum = 0;
-        EACH (i, TEAMS) sum += parts[i][member][token][row % PANEL_ROWS];
-        return m.bias ? sum + floats_in(m.bias)[row] : sum;
-    }
-
-    template <int COUNT> DEVICE void store(const lane_sums (&sums)[COUNT], const tile_task &t) {
-        constexpr int TOKENS = MIN(COUNT, ROUND_TILES) * TILE_TOKENS;
-        UNROLL for (int first = 0; first < COUNT; first += ROUND_TILES) {
-            if (first) __syncthreads();
-            EACH (i, TOKENS / 4) {
-                const lane_sums &s = sums[first + i / 2];
-                float *to = parts[team()][slot()][i / 2 * TILE_TOKENS + lane_number() % 4 * 2 + i % 2];
-                ((float4 *)to)[lane_number() / 4] = {s[0][i % 2], s[1][i % 2], s[2][i % 2], s[3][i % 2]};
-            }
-            __syncthreads();
-            int step = t.up ? 2 : 1;
-            for (int i = warp_number() * step; i < TOKENS * PANELS; i += TEAMS * PANELS * step) {
-                int member = i % PANELS, row = panel_of(t, member) * PANEL_ROWS + lane_number();
-                int token = first * TILE_TOKENS + i / PANELS;
-                if (row >= t.weights->rows || token >= t.tokens.count) continue;
-                float x = total(*t.weights, member, i / PANELS, row),
-                      *out = t.out + (size_t)t.tokens.output(token) * t.out_stride + row;
-                if constexpr (PANELS > 1)
-                    if (t.up)
-                        x = t.up->rows ? gate(x, total(*t.up, member + 1, i / PANELS, row), t.limit)
-                                       : x * ((1 + erff(x * (float)M_SQRT1_2)) / 2);
-                /* The only thread to add there, which so need not wait for the old value. */
-                if (t.add) atomicAdd(out, x);
-                else *out = x;
-            }
-        }
-    }
-
-    DEVICE void run(const tile_task &t, const activations &in) {
-        if ((STAGED || TILES > 1) && is_float(t.weights->type)) {
-            lane_sums sums[1] = {};
-            add_float_segments(sums, t, in);
-            return store(sums, t);
-        }
-        lane_sums sums[TILES] = {};
-        if constexpr (STAGED) add_staged(sums, t, in);
-        else add_any(sums, t, in);
-        store(sums, t);
+    DEVICE void store_gated(int token, float x, float up) const {
+        x += bias, up += up_bias;
+        if (limit > 0) x = fminf(x, limit), up = fmaxf(fminf(up, limit), -limit);
+        out[(size_t)token * stride] = silu(x) * up;
     }
 };
+
+/* Adds up what the warps have left in shared memory, `stride` bytes apart. */
+template <typename Parts>
+DEVICE void finish_segments(const tile_task &t, int n_panels, const uint8_t *first, int stride) {
+    __syncthreads();
+    if (t.quarter && lane_number() % 4) return;
+    int row = t.first_panel * PANEL_ROWS + lane_number() + max(t.quarter - 1, 0);
+    for (int i = warp_number(); i < t.tokens.count && row < t.weights->rows; i += SEGMENTS) {
+        float totals[2] = {};
+        EACH (panel, 2)
+            EACH (segment, SEGMENTS)
+                if (panel < n_panels)
+                    totals[panel] += (*(const Parts *)(first + segment * stride))[panel][i][lane_number()];
+        row_finisher finish(t, row);
+        int token = t.tokens.output(i);
+        if (!t.up) finish.store(token, totals[0]);
+        else if (t.up->rows) finish.store_gated(token, totals[0], totals[1]);
+        else finish.store_gelu(token, totals[0]);
+        if (n_panels > 1 && !t.up && row + PANEL_ROWS < t.weights->rows)
+            row_finisher(t, row + PANEL_ROWS).store(token, totals[1]);
+    }
+}
+
+/* ---- Dense products ---- */
+
+/* Kernels that share a product's matrices run side by side. The FIRST lets the others start only when the inputs are
+ * there, and a LATER one waits for the one before only before it ends. */
+enum product_order { ALONE, FIRST, LATER };
+
+struct product {
+    activations in;
+    matrix matrices[MAX_PRODUCTS];
+    buffer *out[MAX_PRODUCTS];
+    int end_block[MAX_PRODUCTS];
+    int add, gated, n_rows, n_bands;
+    int panels; /* of one matrix, for each block */
+    product_order order;
+    float limit;
+    const int32_t *wanted;
+};
+
+__host__ DEVICE bool is_paired(const product &p) { return p.gated && p.matrices[1].rows; }
+
+DEVICE void begin_product(const product &p) {
+    if (p.order != FIRST) let_next_start();
+}
+
+DEVICE void await_product(const product &p) {
+    if (p.order != LATER) await_inputs();
+    if (p.order == FIRST) let_next_start();
+}
+
+/* Blocks that start early would crowd onto the first multiprocessors to come free. Asking for this much shared memory
+ * spreads them out. */
+inline int spreading_bytes(const gpu *g, int blocks) {
+    return g->most_shared_bytes / (CEIL_DIV(blocks, g->n_multiprocessors) + 1) + 1024;
+}
+
+/* For q4 alone, without bands. */
+void launch_wide(gpu *g, const product &p);

@@ -6,17 +6,28 @@
 #define GRID static __device__ const uint32_t
 #include "quant/iq_grids.h"
 
-/* One row of a panel's block. Loads take four rows at once, so a thread that reads them all pays for one. */
-struct block_row {
-    const uint8_t *block;
-    int quad, row; /* it is row 4 * quad + row */
+/* On the card, each word of a panel has its quads of rows in another order. The four lanes that read different words of
+ * the same rows then reach different banks of shared memory. */
+DEVICE int turned_quad(int quad, unsigned at) { return quad ^ ((at / 4 ^ at / 16) & 3) * 2; }
 
+/* One row of a panel's block. */
+struct block_row {
+    const uint8_t *block; /* or if that is NULL, */
+    unsigned staged;      /* its address in shared memory */
+    int quad, row;        /* it is row 4 * quad + row */
+    bool alone;           /* else the thread reads the whole quad, and loads take its four rows at once */
+
+    DEVICE uint32_t load(unsigned at) const {
+        return block ? *(const uint32_t *)(block + at) : load_shared_word(staged + at);
+    }
     DEVICE uint32_t word(int at) const {
-        uint4 x = ((const uint4 *)(block + at * PANEL_ROWS))[quad];
+        if (alone) return load(at * PANEL_ROWS + 16 * turned_quad(quad, at) + 4 * row);
+        uint4 x = load_shared(staged + at * PANEL_ROWS + 16 * turned_quad(quad, at));
         return row == 0 ? x.x : row == 1 ? x.y : row == 2 ? x.z : x.w;
     }
     DEVICE uint32_t bits16(int at) const {
-        uint2 x = ((const uint2 *)(block + at * PANEL_ROWS))[quad];
+        if (alone) return load(at * PANEL_ROWS + 8 * quad + row / 2 * 4) >> row % 2 * 16 & 0xFFFF;
+        uint2 x = load_shared_pair(staged + at * PANEL_ROWS + 8 * quad);
         return (row < 2 ? x.x : x.y) >> row % 2 * 16 & 0xFFFF;
     }
     DEVICE float half(int at) const { return __half2float(__ushort_as_half(bits16(at))); }
@@ -26,7 +37,10 @@ struct block_row {
     }
     DEVICE uint32_t byte(int at, unsigned i) const { return packed(at, 8, i); }
     /* Of FP4, a field of one byte. */
-    DEVICE float power(int at) const { return ldexpf(0.5f, (int)block[at * PANEL_ROWS + 4 * quad + row] - 127); }
+    DEVICE float power(int at) const {
+        uint32_t bits = block_row{block, staged, quad / 2, quad % 2 * 2 + row / 2, alone}.bits16(at);
+        return ldexpf(0.5f, (int)(bits >> row % 2 * 8 & 255) - 127);
+    }
     /* Items i..i + 4 of numbers that are dealt out over `run` bytes, one to a byte. */
     DEVICE uint32_t dealt(int at, unsigned bits, unsigned run, unsigned i) const {
         unsigned layer = i / run, layers = 8 / bits;
@@ -41,6 +55,11 @@ struct scaling {
 
 DEVICE scaling centred(float scale, float zero) { return {scale, scale * zero}; }
 
+/* As __byte_perm, for picks that are known to be below 8. */
+DEVICE uint32_t permute(uint32_t low, uint32_t high, uint32_t picks) {
+    asm("prmt.b32 %0, %1, %2, %0;" : "+r"(picks) : "r"(low), "r"(high));
+    return picks;
+}
 /* Four indices: from one in each byte to one in each nibble. */
 DEVICE uint32_t as_nibbles(uint32_t indices) { return __byte_perm(indices | indices >> 4, 0, 0x4420); }
 /* Four bits, as one in each byte. */
@@ -70,15 +89,23 @@ DEVICE scaling k_scaling(block_row b, unsigned i) {
 
 DEVICE int sub_scale(uint32_t low, uint32_t high) { return (int)((low & 15) | (high & 3) << 4) - 32; }
 
-/* Columns i..i + 4, of the eight that the signs are for. quant/gguf_blocks.h explains a grid's entries. */
+/* Eight signs where a grid's entry has room for them; quant/gguf_blocks.h explains that. */
+DEVICE uint32_t placed_signs(uint32_t signs) {
+    return ((signs & 15) * 0x00204081 & 0x01010101) | ((signs >> 4 & 15) * 0x02040810 & 0x10101010);
+}
+
+/* The same for seven signs, with the eighth that makes the minuses even. */
+DEVICE uint32_t even_signs(uint32_t bits) { return placed_signs((bits & 127) + 128 * __popc(bits & 127)); }
+
+/* Columns i..i + 4 of the eight. */
 DEVICE uint32_t iq2_look_up(uint32_t entry, uint32_t signs, unsigned i) {
-    return __byte_perm(0x12442333, 0x56, as_nibbles(entry >> (i & 4) & 0x0F0F0F0F | as_bytes(signs >> (i & 4))));
+    uint32_t picks = entry | signs;
+    return __byte_perm(permute(0x12442333, 0x56, picks), permute(0x12442333, 0x56, picks >> 16),
+                       i & 4 ? 0x7531 : 0x6420);
 }
 DEVICE uint32_t iq3_look_up(uint4 table, uint32_t entry, uint32_t signs, unsigned i) {
-    return look_up(table, as_nibbles(entry | as_bytes(signs >> (i & 4))));
+    return look_up(table, as_nibbles(entry | (signs >> (i & 4) & 0x01010101)));
 }
-/* Of seven signs, with the eighth that makes the minuses even. */
-DEVICE uint32_t even_signs(uint32_t bits) { return bits & 127 | __popc(bits & 127) << 7; }
 DEVICE scaling odd_scaling(block_row b, uint32_t sub_scale, float unit, float zero) {
     return centred(b.half(0) * unit * (float)(2 * sub_scale + 1), zero);
 }
@@ -113,7 +140,7 @@ DEVICE scaling odd_scaling(block_row b, uint32_t sub_scale, float unit, float ze
     X(IQ2_XS, 256, 74, 16, \
       iq2_look_up(iq2_xs_grid[b.packed(2, 16, i / 8) & 511], even_signs(b.packed(2, 16, i / 8) >> 9), i), \
       odd_scaling(b, b.packed(66, 4, i / 16), 0.125f, 43)) \
-    X(IQ2_S, 256, 82, 16, iq2_look_up(iq2_s_grid[b.byte(2, i / 8) | b.packed(66, 2, i / 8) << 8], b.byte(34, i / 8), i), \
+    X(IQ2_S, 256, 82, 16, iq2_look_up(iq2_s_grid[b.byte(2, i / 8) | b.packed(66, 2, i / 8) << 8], placed_signs(b.byte(34, i / 8)), i), \
       odd_scaling(b, b.packed(74, 4, i / 16), 0.125f, 43)) \
     X(IQ3_XXS, 256, 98, 32, \
       iq3_look_up({0x324A3A42, 0x225A2A52, 0x126A1A62, 0x007C0A72}, iq3_xxs_grid[b.byte(2, i / 4)], \
@@ -121,18 +148,22 @@ DEVICE scaling odd_scaling(block_row b, uint32_t sub_scale, float unit, float ze
       odd_scaling(b, b.word(66 + i / 32 * 4) >> 28, 0.25f, 62)) \
     X(IQ3_S, 256, 110, 32, \
       iq3_look_up({0x0C120E10, 0x08160A14, 0x041A0618, 0x001E021C}, \
-                  iq3_s_grid[b.byte(2, i / 4) | b.packed(66, 1, i / 4) << 8], b.byte(74, i / 8), i), \
+                  iq3_s_grid[b.byte(2, i / 4) | b.packed(66, 1, i / 4) << 8], placed_signs(b.byte(74, i / 8)), i), \
       odd_scaling(b, b.packed(106, 4, i / 32), 1, 15))
 /* clang-format on */
 
 template <weight_type> struct format;
-#define DEFINE_FORMAT(TYPE, cols, bytes, span, codes_at, scaling_at)                                                   \
-    template <> struct format<WEIGHT_##TYPE> {                                                                         \
+#define DEFINE_FORMAT(NAME, cols, bytes, span, codes_at, scaling_at)                                                   \
+    template <> struct format<WEIGHT_##NAME> {                                                                         \
+        static constexpr weight_type TYPE = WEIGHT_##NAME;                                                             \
         static constexpr unsigned COLS = cols, BYTES = bytes * PANEL_ROWS, SPAN = span;                                \
         static DEVICE uint32_t codes(block_row b, unsigned i) { return codes_at; }                                     \
         static DEVICE scaling scales(block_row b, unsigned i) { return scaling_at; }                                   \
     };
 EACH_INTEGER_TYPE(DEFINE_FORMAT)
+
+static_assert(N_WEIGHT_TYPES <= 32, "sets of types have a bit for each");
+constexpr uint32_t FLOAT_TYPES = (2u << WEIGHT_F8) - 1;
 
 __host__ DEVICE bool is_float(weight_type type) { return type <= WEIGHT_F8; }
 __host__ DEVICE int groups_in(int cols) { return CEIL_DIV(cols, GROUP_COLS); }
@@ -153,7 +184,8 @@ DEVICE float float_weight(const matrix &m, int row, int col) {
 }
 
 template <typename F> DEVICE float integer_weight(const matrix &m, int row, unsigned col) {
-    block_row b = {block_at<F>(m, row / PANEL_ROWS, col), row % PANEL_ROWS / 4, row % 4};
+    block_row b = {block_at<F>(m, row / PANEL_ROWS, col), 0, row % PANEL_ROWS / 4, row % 4, true};
+    __builtin_assume(b.block);
     scaling s = F::scales(b, col % F::COLS / F::SPAN * F::SPAN);
     return s.scale * (float)(F::codes(b, col % F::COLS / 4 * 4) >> col % 4 * 8 & 255) - s.offset;
 }
@@ -181,11 +213,24 @@ DEVICE void widen_eight(float (&out)[8], weight_type type, uint4 packed) {
         EACH (i, 8) out[i] = __half2float(__ushort_as_half(twos[i / 2] >> i % 2 * 16));
 }
 
-/* ---- Rounded inputs. Eight tokens share a record for each group: their codes, scales, and sums of 16 values. ---- */
+/* ---- Rounded inputs. A tile of tokens has a record for each group: their codes, and for each token its scale and
+ * that times -MAGIC. After the records come, for each group and token, the four sums of 16 values. ---- */
 
-enum { TILE_TOKENS = 8, SCALES_AT = 512, SUMS_AT = 576, RECORD_BYTES = 768 };
+enum { TILE_TOKENS = 8, SCALES_AT = 512, RECORD_BYTES = 576, SUMS_BYTES = 128 };
 
-DEVICE unsigned record_of(int token, int cols) { return token / TILE_TOKENS * groups_in(cols) * RECORD_BYTES; }
+/* Integer sums that start from these bits are floats as they stand, which spares a slow conversion. */
+constexpr int MAGIC_BITS = 0x4B400000;
+constexpr float MAGIC = 0x1.8p23f;
+
+DEVICE unsigned record_of(unsigned token, int cols) {
+    return token / TILE_TOKENS * groups_in(cols) * (RECORD_BYTES + SUMS_BYTES);
+}
+DEVICE unsigned scale_place(unsigned token, int cols) {
+    return record_of(token, cols) + SCALES_AT + token % TILE_TOKENS * 8;
+}
+DEVICE unsigned sums_place(unsigned token, int cols) {
+    return record_of(token, cols) + groups_in(cols) * RECORD_BYTES + token % TILE_TOKENS * 16;
+}
 /* A thread of a tensor-core product takes columns 8t..8t + 8 of both halves of a group, which so lie together. */
 DEVICE unsigned code_place(int token, int col) {
     return token % TILE_TOKENS * GROUP_COLS + col % 32 / 8 * 16 + col / 32 * 8 + col % 8;
@@ -221,8 +266,19 @@ DEVICE void round_group(const activations &out, int token, int group, float2 x) 
 
     char2 codes = {(signed char)__float2int_rn(x.x * inverse), (signed char)__float2int_rn(x.y * inverse)};
     float sum = warp_sum<8>(codes.x + codes.y) * scale;
-    uint8_t *record = (uint8_t *)out.rounded + record_of(token, out.cols) + group * RECORD_BYTES;
-    *(char2 *)(record + code_place(token, 2 * lane)) = codes;
-    if (lane % 8 == 0) ((float *)(record + SUMS_AT))[token % TILE_TOKENS * 4 + lane / 8] = sum;
-    if (lane == 0) ((float *)(record + SCALES_AT))[token % TILE_TOKENS] = scale;
+    uint8_t *all = (uint8_t *)out.rounded, *records = all + group * RECORD_BYTES;
+    *(char2 *)(records + record_of(token, out.cols) + code_place(token, 2 * lane)) = codes;
+    if (lane % 8 == 0) ((float *)(all + sums_place(token, out.cols) + group * SUMS_BYTES))[lane / 8] = sum;
+    if (lane == 0) *(float2 *)(records + scale_place(token, out.cols)) = {scale, -MAGIC * scale};
 }
+
+/* For a warp of a kernel that offered to round: the factors are read first, and the values may come much later. */
+struct group_rounder {
+    float2 scales;
+
+    DEVICE group_rounder(const activations &out, int col)
+        : scales(pair_at(floats_in(out.channel_scales), col + 2 * lane_number(), out.channel_scales ? out.cols : 0)) {}
+    DEVICE void round(const activations &out, int token, int col, float2 x) const {
+        round_group(out, token, col / GROUP_COLS, out.channel_scales ? rotate(x, scales) : x);
+    }
+};
