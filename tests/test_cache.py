@@ -74,7 +74,7 @@ def test_other_weights_and_numerics_do_not_share(weft, own):
     assert [run(weft, model, prose(1, 400))["cached_tokens"] for _ in range(2)] == [0, 384]
     assert run(weft, model, prose(1, 400), "--quant", "q8")["cached_tokens"] == 0
     if "(c)" not in weft("run", model, "a", "--max-tokens", 1).stderr:
-        assert run(weft, model, prose(1, 400), env={"WEFT_CPU": "c"})["cached_tokens"] == 0
+        assert run(weft, model, prose(1, 400), "--device", "cpu", env={"WEFT_CPU": "c"})["cached_tokens"] == 0
     weights = sorted(model.glob("*.safetensors"))[0]
     data = bytearray(weights.read_bytes())
     data[-2] ^= 1

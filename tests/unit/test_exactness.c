@@ -4,6 +4,7 @@
 #include "random_model.h"
 
 #include <math.h>
+#include <stdio.h>
 
 enum { SEQUENCES = 3, MOST_SURE = 50, MOST_GUESSES = 30 };
 #ifdef WEFT_SANITIZED
@@ -155,28 +156,57 @@ static void and_a_cache_in_q8(void **state) {
     with_q8_cache = false;
 }
 
-/* It has more forks on one path than a backend keeps states for. */
-static void and_the_largest_binary_tree(void **state) {
-    (void)state;
+static void compare_binary_tree(const char *config, int depth) {
     static float logits[MAX_PASS_ROWS][VOCABULARY];
     int32_t tokens[MAX_PASS_ROWS], parents[MAX_PASS_ROWS], rows[MAX_PASS_ROWS];
     for (int i = 0; i < MAX_PASS_ROWS; i++) tokens[i] = i * 7 % VOCABULARY, parents[i] = i / 2 - 1, rows[i] = i;
     random_model r;
-    model *m = random_model_open(&r, configs[2], "q4", backend_open(TESTED_DEVICE, 2, NULL), 0, 1);
-    sequence s = sequence_new(&m->pools);
+    model *m = random_model_open(&r, config, "q4", backend_open(TESTED_DEVICE, 2, NULL), 0, 2);
+    sequence base = sequence_new(&m->pools), s = base;
+    while (base.length < depth)
+        assert_true(model_forward(m, &(pass){&(token_tree){&base, tokens + base.length % 7, 192}, 1}, NULL));
+    fork_whole(&s, &base);
     pass whole = {&(token_tree){&s, tokens, 1, MAX_PASS_ROWS - 1, parents}, 1, rows, MAX_PASS_ROWS};
     assert_true(model_forward(m, &whole, NULL) && model_read_logits(m, *logits, 0, MAX_PASS_ROWS, NULL));
     for (int leaf = MAX_PASS_ROWS / 2; leaf < MAX_PASS_ROWS; leaf += 3) {
         int32_t path[MAX_PASS_ROWS], n = 0;
         for (int place = leaf + 1; place; place /= 2) path[MAX_PASS_ROWS - ++n] = tokens[place - 1];
         float alone[VOCABULARY];
-        sequence_clear(&s);
+        fork_whole(&s, &base);
         pass chain = {&(token_tree){&s, path + MAX_PASS_ROWS - n, n}, 1, rows + n - 1, 1};
         assert_true(model_forward(m, &chain, NULL) && model_read_logits(m, alone, 0, 1, NULL));
         assert_memory_equal(alone, logits[leaf], sizeof alone);
     }
-    sequence_clear(&s);
+    sequence_clear(&s), sequence_clear(&base);
     random_model_close(&r);
+}
+
+/* A card picks its kernels by how many blocks a product has for each multiprocessor. */
+static void compare_heights(void) {
+    for (int width = 1024; width <= 16384; width *= 2) {
+        char config[512];
+        snprintf(
+            config, sizeof config,
+            "{\"model_type\": \"qwen3_5_text\", \"vocab_size\": 150, \"hidden_size\": 576, \"num_hidden_layers\": 2, "
+            "\"full_attention_interval\": 2, \"num_attention_heads\": %d, \"num_key_value_heads\": 1, "
+            "\"linear_num_key_heads\": 1, \"linear_num_value_heads\": %d, \"intermediate_size\": %d}",
+            width / 1024, width / 256, width);
+        compare_binary_tree(config, 0);
+    }
+}
+
+/* It has more forks on one path than a card keeps states for. Far into a context, a card shares out its attention in
+ * larger units than a short chain's, and with more heads not at all. */
+static void and_the_largest_binary_tree(void **state) {
+    (void)state;
+    compare_binary_tree(configs[2], 0);
+    if (tests_the_cpu()) return;
+    compare_heights();
+    compare_binary_tree(REAL_HEADS, 16128);
+    compare_binary_tree(
+        CONFIG("\"model_type\": \"llama\", \"num_hidden_layers\": 2, \"num_attention_heads\": 8, \"head_dim\": 32, "
+               "\"intermediate_size\": 64"),
+        6000);
 }
 
 enum { NODES = 6 };

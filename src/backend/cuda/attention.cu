@@ -2,8 +2,8 @@
  *
  * A block takes eight queries of one cache head through spans of absolute positions, on the tensor cores. Values are
  * added 16 absolute positions at a time, and where those hold guesses they are gathered along each row's own path. So
- * a guess gets the bits that it would get as a committed token. Spans merge in order: in the block or, if several
- * blocks share the spans, in a kernel of their own. */
+ * a guess gets the bits that it would get as a committed token. Spans merge in order into bundles, and so do those:
+ * in the block or, if several blocks share the spans, in a kernel of their own. */
 #include "backend/cuda/halves.cuh"
 #include "backend/cuda/weights.cuh"
 
@@ -14,6 +14,7 @@ enum {
     WARPS = 8,
     THREADS = WARPS * WARP,
     SPAN = THREADS,
+    BUNDLE = 8, /* spans */
     KEY_TILE = 16,
     GUESS_SLOTS = SPAN + 2 * KEY_TILE
 };
@@ -131,29 +132,34 @@ void cuda_move_slots(backend *b, const op_move_slots *op) {
 struct attention {
     activations rounding;
     op_attend op;
-    float *stored; /* [tile][span][query][head_dim + 2], if spans are shared */
+    float *stored; /* [tile][unit][query][head_dim + 2], if spans are shared */
     int n_blocks;
 };
 
+/* A unit is what blocks share out and store: a span, or a bundle if spans would not fit. */
 struct work_plan {
-    int n_tiles, n_spans, parts;
+    int n_tiles, n_units, parts, shift /* from spans to units */;
 
     static DEVICE int tiles_in(const op_attend &op, const batch_tree &tree) {
         return CEIL_DIV(tree.n_rows * (op.n_query_heads / op.cache.n_heads), QUERIES) * op.cache.n_heads;
     }
 
-    DEVICE work_plan(const attention &a) : n_tiles(0), n_spans(0) {
+    DEVICE work_plan(const attention &a) : n_tiles(0) {
+        int n_spans = 0;
         for (int i = 0; i < a.op.batch.n_trees; i++) {
             const batch_tree &tree = ((const batch_tree *)a.op.batch.trees)[i];
             n_tiles += tiles_in(a.op, tree);
             n_spans = max(n_spans, CEIL_DIV(tree.n_committed + tree.n_guesses, SPAN));
         }
-        bool fits = (size_t)n_tiles * n_spans * QUERIES * (a.op.cache.head_dim + 2) <= STORED_FLOATS;
-        parts = fits ? max(1, min(n_spans, a.n_blocks / n_tiles)) : 1;
+        int room = STORED_FLOATS / (n_tiles * QUERIES * (a.op.cache.head_dim + 2));
+        shift = n_spans <= room && 2 * n_tiles <= a.n_blocks ? 0 : __popc(BUNDLE - 1);
+        n_units = end_unit(n_spans);
+        parts = n_units <= room ? max(1, min(n_units, a.n_blocks / n_tiles)) : 1;
     }
 
-    DEVICE float *stored(const attention &a, int tile, int span, int query) const {
-        return a.stored + (size_t)((tile * n_spans + span) * QUERIES + query) * (a.op.cache.head_dim + 2);
+    DEVICE int end_unit(int end_span) const { return (end_span - 1 >> shift) + 1; }
+    DEVICE float *stored(const attention &a, int tile, int unit, int query) const {
+        return a.stored + (size_t)((tile * n_units + unit) * QUERIES + query) * (a.op.cache.head_dim + 2);
     }
 };
 
@@ -377,29 +383,32 @@ static __global__ void __launch_bounds__(THREADS, BLOCKS_EACH) attend(ARGUMENT a
     for (int item = blockIdx.x; item < plan.n_tiles * plan.parts; item += gridDim.x) {
         int tile = item / plan.parts, part = item % plan.parts;
         query_tile t(op, tile);
-        int n = t.end_span - t.first_span, begin = t.first_span + n * part / plan.parts,
-            end = t.first_span + n * (part + 1) / plan.parts;
+        int first_unit = t.first_span >> plan.shift, n = plan.end_unit(t.end_span) - first_unit;
+        int begin = max(t.first_span, first_unit + n * part / plan.parts << plan.shift),
+            end = min(t.end_span, first_unit + n * (part + 1) / plan.parts << plan.shift);
         if (!t.first) prefetch_span(op, t, begin);
         batch_row last = t.horizon(op, warp_number());
         int first_seen = t.first_seen(op, warp_number());
         await_inputs();
         load_tile(op, t, s);
-        softmax totals[2][2 * PAIRS];
-        EACH (i, 4 * PAIRS) totals[i % 2][i / 2] = softmax::empty();
+        softmax<2 * PAIRS> units[2], totals[2];
+        EACH (q, 2) units[q].clear(), totals[q].clear();
         for (int span = begin; span < end; span++) {
             if (!t.first && span + 1 < end) prefetch_span(op, t, span + 1);
             typename work::sums sums = {};
             work{op, t, s, span * SPAN}.run(sums, last, first_seen);
             EACH (q, 2) {
-                float *stored = plan.stored(a, tile, span, query + q), largest = s.largest[query + q],
-                      total = s.total[query + q];
-                bool stores = plan.parts > 1 && query + q < t.count && element < dim;
-                if (stores && !element) stored[dim] = largest, stored[dim + 1] = total;
-                EACH (i, 2 * PAIRS) {
-                    float value = sums[0][i / 2][i % 2 * 2 + q] + sums[1][i / 2][i % 2 * 2 + q];
-                    totals[q][i].merge(largest, total, value);
-                    if (stores) stored[element + i] = value;
+                softmax<2 *PAIRS> own = {s.largest[query + q], s.total[query + q]}, &unit = units[q];
+                EACH (i, 2 * PAIRS) own.values[i] = sums[0][i / 2][i % 2 * 2 + q] + sums[1][i / 2][i % 2 * 2 + q];
+                unit.merge(own);
+                if (span + 1 < end && span + 1 >> plan.shift == span >> plan.shift) continue;
+                float *stored = plan.stored(a, tile, span >> plan.shift, query + q);
+                if (plan.parts == 1) totals[q].merge(unit);
+                else if (query + q < t.count && element < dim) {
+                    if (!element) stored[dim] = unit.largest, stored[dim + 1] = unit.weight;
+                    EACH (i, 2 * PAIRS) stored[element + i] = unit.values[i];
                 }
+                unit.clear();
             }
             __syncthreads();
         }
@@ -408,32 +417,40 @@ static __global__ void __launch_bounds__(THREADS, BLOCKS_EACH) attend(ARGUMENT a
             int index = t.index(op, query + q);
             float gates[2 * PAIRS];
             EACH (i, 2 * PAIRS) gates[i] = gate_of(op, index, element + i);
-            EACH (i, 2 * PAIRS) row_in(op.out, index, dim)[element + i] = totals[q][i].result(gates[i]);
+            EACH (i, 2 * PAIRS) row_in(op.out, index, dim)[element + i] = totals[q].result(i, gates[i]);
         }
     }
 }
 
 static DEVICE float merged(const attention &a, const work_plan &plan, const query_tile &t, int tile, int query, int i) {
-    enum { BATCH = 32 };
     float gate = gate_of(a.op, t.index(a.op, query), i);
-    int dim = a.op.cache.head_dim;
-    softmax total = softmax::empty();
-    const float *stored = plan.stored(a, tile, t.first_span, query);
-    int left = t.end_span - t.first_span, stride = QUERIES * (dim + 2);
+    int dim = a.op.cache.head_dim, first = t.first_span >> plan.shift, end = plan.end_unit(t.end_span),
+        at = first / BUNDLE * BUNDLE;
+    const float *stored = plan.stored(a, tile, 0, query);
+    softmax<1> total;
+    total.clear();
     auto add = [&](auto count) {
-        for (; left >= (count.value == BATCH ? BATCH : 1); left -= count.value, stored += count.value * stride) {
-            float2 extras[count.value];
-            float values[count.value];
+        for (; end - at > count.value - BUNDLE; at += count.value) {
+            softmax<1> units[count.value / BUNDLE][BUNDLE];
             EACH (k, count.value) {
-                const float *own = stored + min(k, left - 1) * stride;
-                values[k] = own[i], extras[k] = *(const float2 *)(own + dim);
+                const float *own = stored + (unsigned)(max(first, min(at + k, end - 1)) * QUERIES * (dim + 2));
+                float2 extras = *(const float2 *)(own + dim);
+                units[k / BUNDLE][k % BUNDLE] = {
+                    at + k >= first && at + k < end ? extras.x : -INFINITY, extras.y, {own[i]}};
             }
-            EACH (k, count.value)
-                if (k < left) total.merge(extras[k].x, extras[k].y, values[k]);
+            if (plan.shift)
+                EACH (k, count.value) total.merge(units[k / BUNDLE][k % BUNDLE]);
+            else
+                EACH (b, count.value / BUNDLE) {
+                    softmax<1> bundle;
+                    bundle.clear();
+                    EACH (k, BUNDLE) bundle.merge(units[b][k]);
+                    total.merge(bundle);
+                }
         }
     };
-    add(std::integral_constant<int, BATCH>()), add(std::integral_constant<int, 8>());
-    return total.result(gate);
+    add(std::integral_constant<int, 4 * BUNDLE>()), add(std::integral_constant<int, BUNDLE>());
+    return total.result(0, gate);
 }
 
 static __global__ void __launch_bounds__(THREADS) merge_spans(ARGUMENT attention a) {

@@ -22,18 +22,21 @@ DEVICE void mma_halves(float (&d)[4], uint4 a, uint2 b) {
         : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b.x), "r"(b.y));
 }
 
-/* One element of a softmax in progress. */
-struct softmax {
-    float largest, weight, value;
+/* N elements of a softmax in progress. */
+template <int N> struct softmax {
+    float largest, weight, values[N];
 
     /* Not default values: nvcc 13.0 gives those only to the first row of an array of arrays. */
-    static DEVICE softmax empty() { return {-INFINITY, 0, 0}; }
+    DEVICE void clear() { *this = {-INFINITY}; }
 
-    /* A span that is out of the query's sight changes nothing. */
-    DEVICE void merge(float span_largest, float span_weight, float span_value) {
-        float both = fmaxf(fmaxf(largest, span_largest), -FLT_MAX), old = __expf(largest - both),
-              news = __expf(span_largest - both);
-        largest = both, weight = fmaf(weight, old, span_weight * news), value = fmaf(value, old, span_value * news);
+    /* A part that is out of the query's sight changes nothing. */
+    DEVICE void merge(const softmax &part) {
+        float both = fmaxf(fmaxf(largest, part.largest), -FLT_MAX), old = __expf(largest - both),
+              news = __expf(part.largest - both);
+        largest = both, weight = fmaf(weight, old, part.weight * news);
+        EACH (i, N) values[i] = fmaf(values[i], old, part.values[i] * news);
     }
-    DEVICE float result(float gate = INFINITY) const { return __fdividef(value, weight * (1 + __expf(-gate))); }
+    DEVICE float result(int i, float gate = INFINITY) const {
+        return __fdividef(values[i], weight * (1 + __expf(-gate)));
+    }
 };

@@ -158,12 +158,11 @@ static __global__ void __launch_bounds__(THREADS) merge_parts(ARGUMENT latent_pa
         sums[part] = *(const float2 *)(stored + col), extras[part] = *(const float2 *)(stored + dim);
     }
     seen_rows seen(l, own.position);
-    softmax low = {floats_in(l.sinks)[head], WEIGHT_ONE, 0}, high = low;
+    softmax<2> pair = {floats_in(l.sinks)[head], WEIGHT_ONE};
     EACH (part, PARTS)
         if (part * seen.part_rows < seen.count)
-            low.merge(extras[part].x, extras[part].y, sums[part].x),
-                high.merge(extras[part].x, extras[part].y, sums[part].y);
-    float2 x = {low.result(), high.result()};
+            pair.merge({extras[part].x, extras[part].y, {sums[part].x, sums[part].y}});
+    float2 x = {pair.result(0), pair.result(1)};
     int each = l.n_heads / p.op.n_groups;
     *(float2 *)(row_in(p.op.out, (head / each * p.op.batch.n_rows + row) * each + head % each, dim) + col) =
         col >= dim - GROUP_COLS ? turn(l, x, -own.position) : x;

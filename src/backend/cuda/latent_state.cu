@@ -44,14 +44,14 @@ static DEVICE void pool_group(const lineage &v, int pool) {
     if (threadIdx.x < count) inputs[threadIdx.x] = inputs_at(v, pool, end - count + threadIdx.x);
     __syncthreads();
     if (col < l.pools[pool].width) {
-        softmax low = softmax::empty(), high = low;
+        softmax<1> low = {-INFINITY}, high = low;
 #pragma unroll 8
         for (int i = 0; i < count; i++) {
             auto at = [&](const float *x) { return *(const float2 *)(x + col); };
             float2 value = at(inputs[i].values), gate = at(inputs[i].gates), bias = at(inputs[i].bias);
-            low.merge(gate.x + bias.x, 1, value.x), high.merge(gate.y + bias.y, 1, value.y);
+            low.merge({gate.x + bias.x, 1, {value.x}}), high.merge({gate.y + bias.y, 1, {value.y}});
         }
-        means[col] = low.result(), means[col + 1] = high.result();
+        means[col] = low.result(0), means[col + 1] = high.result(0);
     }
     __syncthreads();
     if (!warp_number())

@@ -68,6 +68,15 @@ static kernel_kind kind_for(const matrix &m, int n_rows, bool plain) {
     return is_usual_float(m) && (n_rows <= 2 * TILE_TOKENS || m.rows * n_rows <= SMALL_RESULT) ? DIRECT : STREAMED;
 }
 
+/* The fewer blocks a multiprocessor gets, the further ahead each must read. */
+static void launch_direct(gpu *g, product *p, bool any_float) {
+    int blocks = count_blocks<q4_block<1, 3>, true>(p);
+    if (p->gated) launch_blocks<q4_block<2, 2>, 3>(g, p);
+    else if (any_float || blocks > 2 * g->n_multiprocessors) launch_blocks<q4_block<1, 3>, 3, true>(g, p);
+    else if (blocks > g->n_multiprocessors) launch_blocks<q4_block<1, 5>, 2>(g, p);
+    else launch_blocks<q4_block<1, 8>, 1>(g, p);
+}
+
 static void start(gpu *g, product *p, kernel_kind kind) {
     uint32_t types = 0;
     for (const matrix &m : p->matrices)
@@ -78,10 +87,7 @@ static void start(gpu *g, product *p, kernel_kind kind) {
     else if (kind == STREAMED && (p->n_rows <= TILE_TOKENS || all_float || (p->gated && any_float)))
         launch_blocks<streamed_block<1>, 2>(g, p);
     else if (kind == STREAMED) launch_blocks<streamed_block<4>, 2>(g, p);
-    else if (p->gated) launch_blocks<q4_block<2, 2>, 3>(g, p);
-    else if (!any_float && count_blocks<q4_block<1, 8>, false>(p) <= g->n_multiprocessors)
-        launch_blocks<q4_block<1, 8>, 1>(g, p);
-    else launch_blocks<q4_block<1, 3>, 3, true>(g, p);
+    else launch_direct(g, p, any_float);
 }
 
 /* Field by field: a graph is patched wherever an argument's bytes differ, padding included. */
