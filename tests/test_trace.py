@@ -8,9 +8,8 @@ from serving import serve
 
 
 def run(weft, model, *flags):
-    return weft(
-        "run", model, "Hello", "--raw", "--max-tokens", 5, "--temperature", 0, "--draft", "none", "--json", *flags
-    )
+    plainly = ("--raw", "--temperature", 0, "--draft", "none", "--device", "cpu")
+    return weft("run", model, "Hello", *plainly, "--max-tokens", 5, "--json", *flags)
 
 
 @pytest.mark.parametrize(("name", "operation"), [("llama", "gated"), ("qwen35-moe", "experts")])

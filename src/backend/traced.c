@@ -6,9 +6,10 @@
 #include <math.h>
 #include <stdlib.h>
 
-/* Looking into a card's buffer would make it wait, and so change what is measured. */
+static bool is_cpu(const backend *b) { return starts_with(b->name, "cpu"); }
+
 static bool peek(backend *b, void *data, buffer *from, uint64_t size) {
-    return starts_with(b->name, "cpu") && b->untraced->read(b, data, from, size, NULL);
+    return b->untraced->read(b, data, from, size, NULL);
 }
 
 static uint64_t multiply_bytes(backend *b, const op_multiply *op) {
@@ -56,11 +57,12 @@ static uint64_t few_bytes(backend *b, const void *op) {
                                  op_delta: delta_bytes, op_experts: experts_bytes, default: few_bytes)(b, op)
 /* clang-format on */
 
+/* A card's spans end before its work begins, so their bytes would give a false speed. */
 #define DEFINE_OP(name)                                                                                                \
     static void traced_##name(backend *b, const op_##name *op) {                                                       \
         span s = span_begin();                                                                                         \
         b->untraced->name(b, op);                                                                                      \
-        span_end(s, #name, BYTES_OF(b, op));                                                                           \
+        span_end(s, #name, is_cpu(b) ? BYTES_OF(b, op) : 0);                                                           \
     }
 FOR_EACH_OP(DEFINE_OP)
 

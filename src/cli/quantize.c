@@ -9,49 +9,55 @@
 
 enum { HELD_OUT_SHARE = 12 }; /* one piece in so many */
 
-static const char *const requests[] = {
-    "Write a news report about a flood in a mountain town.",
+/* Replies alone are too much alike, so a prompt that ends in no full stop is a document to go on with. */
+static const char *const prompts[] = {
+    "Rescue teams reached the flooded mountain town on Tuesday, officials said, after",
     "Write a Python class for a least-recently-used cache, with tests.",
-    "Explain how vaccines train the immune system.",
+    "Vaccination is the administration of a vaccine to",
     "A tank fills at 12 litres a minute and drains at 5. How long do 420 litres take? Show each step.",
-    "Tell a story about a lighthouse keeper who finds a letter.",
+    "The letter had lain behind the lighthouse clock for thirty years, and when Marta",
     "Write a C function that parses a line of CSV, and explain it.",
-    "Write an encyclopaedia entry on the Ottoman Empire.",
+    "The Ottoman Empire, historically also known as",
     "Draft a polite email that asks a supplier for a refund.",
     "Give a JSON description of three products, with prices and stock.",
-    "Write a match report of a football final, with quotes from the managers.",
+    "United came from behind to win the cup final on Saturday, and their manager said afterwards: \"",
     "Prove that the square root of two is irrational.",
     "Write a shell script that backs up a folder and deletes old copies.",
     "Escribe una receta de sopa de lentejas.",
-    "Write the biography of a nineteenth-century composer.",
+    "Early life and career\n\nThe composer was born in 1833 in",
     "Write a JavaScript component that searches a list as the user types.",
-    "Compare renting and buying a home, with a table.",
+    "Posted by anon on March 3\n\nSo I finally stopped renting and bought a place, and honestly",
     "请介绍一下长江的地理和历史。",
-    "Write the abstract and introduction of a paper on soil bacteria.",
+    "Abstract. Soil bacteria regulate",
     "Write SQL that finds each customer's largest order, and explain its plan.",
-    "Write a dialogue between a patient and a pharmacist.",
-    "Report on a parliament's debate about a new tax.",
-    "Implement Dijkstra's algorithm in Python, with a docstring.",
+    "A 34-year-old woman appeared in court yesterday charged with",
+    "WASHINGTON - Senators clashed over the new tax bill late on Thursday, as",
+    "import heapq\nimport logging\nfrom collections import",
     "Explique le fonctionnement d'un moteur électrique.",
-    "Write a review of a film that disappointed you.",
+    "The film was released in 1998 and stars",
     "Write the terms of a contract for hiring a van.",
-    "Describe the geography, climate and economy of New Zealand."};
+    "Geography\n\nThe district lies on the east coast of"};
 
 typedef struct {
     token_list pieces[MORE_CALIBRATION_PIECES];
     size_t count;
 } gathered;
 
-static bool encode_request(const weft_model *m, const char *text, token_list *out, weft_error *err) {
+static bool is_request(const char *text) {
+    const char *end = text + strlen(text);
+    return end[-1] == '.' || !strcmp(end - strlen("。"), "。");
+}
+
+static bool encode_prompt(const weft_model *m, const char *text, token_list *out, weft_error *err) {
     weft_model_info info = {.size = sizeof info};
     weft_model_describe(m, &info);
     int32_t *ids = NULL;
     size_t count;
     weft_chat *chat = weft_chat_new(err);
-    bool ok =
-        chat && (info.has_chat_template ? weft_chat_add(chat, "user", text, strlen(text), err) &&
-                                              weft_chat_prompt(m, chat, &ids, &count, err)
-                                        : weft_tokenize(m, text, strlen(text), WEFT_TOKENIZE_START, &ids, &count, err));
+    bool ok = chat && (info.has_chat_template && is_request(text)
+                           ? weft_chat_add(chat, "user", text, strlen(text), err) &&
+                                 weft_chat_prompt(m, chat, &ids, &count, err)
+                           : weft_tokenize(m, text, strlen(text), WEFT_TOKENIZE_START, &ids, &count, err));
     if (ok) token_list_append(out, ids, MIN(count, (size_t)info.context / 2));
     weft_free(ids);
     weft_chat_free(chat);
@@ -63,19 +69,19 @@ static bool let_the_model_write(const arguments *a, gathered *g, weft_error *err
     weft_load_options options = load_options(a);
     options.draft = "none";
     weft_model *m = weft_model_load(a->operands[0], &options, err);
-    weft_request *replies[COUNT_OF(requests)] = {0};
+    weft_request *replies[COUNT_OF(prompts)] = {0};
     bool ok = m;
-    for (; ok && g->count < COUNT_OF(requests); g->count++) {
+    for (; ok && g->count < COUNT_OF(prompts); g->count++) {
         token_list *piece = &g->pieces[g->count];
-        ok = encode_request(m, requests[g->count], piece, err);
+        ok = encode_prompt(m, prompts[g->count], piece, err);
         weft_generate_options how = {sizeof how, g->count, MAX(1, CALIBRATION_PIECE_TOKENS - (int)piece->count),
                                      .temperature = 1};
         ok = ok && (replies[g->count] = weft_submit(m, piece->ids, piece->count, &how, err));
     }
-    for (size_t i = 0; ok && i < g->count; i++)
+    for (size_t i = 0, longest = 0; ok && i < g->count; i++)
         for (weft_update update = {.size = sizeof update}; ok && update.finish == WEFT_RUNNING;) {
-            ok = progress_step((progress){.report = show_progress}, "writing text",
-                               i * CALIBRATION_PIECE_TOKENS + g->pieces[i].count, g->count * CALIBRATION_PIECE_TOKENS,
+            longest = MAX(longest, g->pieces[i].count);
+            ok = progress_step((progress){.report = show_progress}, "writing text", longest, CALIBRATION_PIECE_TOKENS,
                                err) &&
                  weft_poll(replies[i], &update, err);
             if (ok && update.n_tokens) token_list_append(&g->pieces[i], update.tokens, update.n_tokens);

@@ -5,44 +5,50 @@
 
 enum { N = GROUP_COLS };
 
-/* Of the mean variance, added to each: a few thousand tokens show the weak directions badly. */
-static const float damping = 0.05f;
 /* A sequence's first token can outweigh all the others. */
 static const float most_over_median = 20;
 
-typedef float lanes __attribute__((vector_size(32), aligned(4), may_alias));
+/* For vectors of WIDTH floats, ROWS by two of which hold the sums. */
+#define DEFINE_ADD_PACKED(name, TARGET, WIDTH, ROWS)                                                                   \
+    static TARGET void name(tile out, const float *a, const float *b, size_t count) {                                  \
+        typedef float lanes __attribute__((vector_size(4 * (WIDTH)), aligned(4), may_alias));                          \
+        for (int i = 0; i < N; i += (ROWS))                                                                            \
+            for (int j = 0; j < N; j += 2 * (WIDTH)) {                                                                 \
+                lanes sums[ROWS][2] = {0};                                                                             \
+                for (size_t k = 0; k < count; k++)                                                                     \
+                    for (int r = 0; r < (ROWS); r++)                                                                   \
+                        for (int v = 0; v < 2; v++)                                                                    \
+                            sums[r][v] += a[k * N + i + r] * ((const lanes *)&b[k * N + j])[v];                        \
+                for (int r = 0; r < (ROWS); r++)                                                                       \
+                    for (int v = 0; v < 2; v++) ((lanes *)&out[i + r][j])[v] += sums[r][v];                            \
+            }                                                                                                          \
+    }
 
-static inline __attribute__((always_inline)) void add_packed(tile out, tile a, tile b, size_t count) {
-    for (int i = 0; i < N; i += 4)
-        for (int j = 0; j < N; j += 16) {
-            lanes sums[4][2] = {0};
-            for (size_t k = 0; k < count; k++)
-                for (int r = 0; r < 4; r++)
-                    for (int v = 0; v < 2; v++) sums[r][v] += a[k][i + r] * *(const lanes *)&b[k][j + 8 * v];
-            for (int r = 0; r < 4; r++)
-                for (int v = 0; v < 2; v++) *(lanes *)&out[i + r][j + 8 * v] += sums[r][v];
-        }
-}
-
+DEFINE_ADD_PACKED(add_packed, , 4, 4)
 #if defined(__x86_64__)
-__attribute__((target("avx2"))) static void add_packed_avx2(tile out, tile a, tile b, size_t count) {
-    add_packed(out, a, b, count);
-}
+DEFINE_ADD_PACKED(add_packed_avx2, __attribute__((target("avx2"))), 8, 4)
+DEFINE_ADD_PACKED(add_packed_avx512, __attribute__((target("avx512f"))), 16, 8)
 #endif
+
+/* Long strides would share a few lines of the cache. */
+static const float *packed(tile room, const float *from, size_t stride, size_t n) {
+    if (stride == N) return from;
+    for (size_t k = 0; k < n; k++) memcpy(room[k], from + k * stride, sizeof *room);
+    return *room;
+}
 
 void tile_add_products(tile out, const float *a, size_t a_stride, const float *b, size_t b_stride, size_t count) {
-    _Alignas(64) tile near_a, near_b; /* long strides would share a few lines of the cache */
+    _Alignas(64) tile near_a, near_b;
     for (size_t first = 0; first < count; first += N) {
         size_t n = MIN(N, count - first);
-        for (size_t k = 0; k < n; k++) {
-            memcpy(near_a[k], a + (first + k) * a_stride, sizeof *near_a);
-            memcpy(near_b[k], b + (first + k) * b_stride, sizeof *near_b);
-        }
+        const float *x = packed(near_a, a + first * a_stride, a_stride, n),
+                    *y = packed(near_b, b + first * b_stride, b_stride, n);
 #if defined(__x86_64__)
-        if (__builtin_cpu_supports("avx2")) add_packed_avx2(out, near_a, near_b, n);
+        if (__builtin_cpu_supports("avx512f")) add_packed_avx512(out, x, y, n);
+        else if (__builtin_cpu_supports("avx2")) add_packed_avx2(out, x, y, n);
         else
 #endif
-            add_packed(out, near_a, near_b, n);
+            add_packed(out, x, y, n);
     }
 }
 
@@ -50,8 +56,8 @@ static int by_size(const void *a, const void *b) {
     return (*(const float *)a > *(const float *)b) - (*(const float *)a < *(const float *)b);
 }
 
-/* Caps the rows' lengths, and makes the covariance's mean variance 1, or leaves it 0. */
-static bool level_rows(float *inputs, size_t n_rows, size_t cols) {
+/* Caps the rows' lengths, and makes the covariance's mean variance 1, or leaves it 0. Writes [group][row][N]. */
+static bool level_rows(float *out, const float *inputs, size_t n_rows, size_t cols) {
     float *lengths = malloc(2 * n_rows * sizeof *lengths);
     if (!lengths) return false;
     float *sorted = lengths + n_rows;
@@ -65,11 +71,15 @@ static bool level_rows(float *inputs, size_t n_rows, size_t cols) {
     for (size_t r = 0; r < n_rows; r++) total += pow(fmin(lengths[r], cap), 2);
     for (size_t r = 0; r < n_rows; r++) {
         float scale = lengths[r] > 0 && total > 0 ? (float)(fmin(1, cap / lengths[r]) * sqrt((double)cols / total)) : 0;
-        for (size_t i = 0; i < cols; i++) inputs[r * cols + i] *= scale;
+        for (size_t i = 0; i < cols; i++) out[(i / N * n_rows + r) * N + i % N] = inputs[r * cols + i] * scale;
     }
     free(lengths);
     return true;
 }
+
+/* Of the mean variance, added to each. With few tokens for each column, directions look weak that other text uses, and
+ * the feedback would move the errors there. */
+static float damping_for(size_t n_rows, size_t cols) { return 0.1f + 5 * (float)cols / (float)n_rows; }
 
 /* Cholesky's R, with covariance = R' R, grows by one band of rows at a time above the diagonal. */
 typedef struct {
@@ -80,10 +90,11 @@ typedef struct {
 
 static void factor_tile(const factoring *f, size_t col) {
     tile t = {0};
+    float damping = damping_for(f->n_rows, f->cols);
     tile_add_products(t, f->r + f->band, f->cols, f->r + col, f->cols, f->band);
     for (int i = 0; i < N; i++)
         for (int j = 0; j < N; j++) t[i][j] = (col == f->band && i == j ? damping : 0) - t[i][j];
-    tile_add_products(t, f->inputs + f->band, f->cols, f->inputs + col, f->cols, f->n_rows);
+    tile_add_products(t, f->inputs + f->band * f->n_rows, N, f->inputs + col * f->n_rows, N, f->n_rows);
     for (size_t i = 0; i < N; i++) {
         float *row = f->r + (f->band + i) * f->cols;
         /* In exact arithmetic no pivot is below the damping. */
@@ -101,13 +112,16 @@ static void factor_beside_diagonal(const void *job, int item, int thread) {
     factor_tile(job, ((const factoring *)job)->band + N * ((size_t)item + 1));
 }
 
-float *feedback_factor(thread_pool *pool, float *inputs, size_t n_rows, int cols) {
+float *feedback_factor(thread_pool *pool, const float *inputs, size_t n_rows, int cols) {
     size_t n = (size_t)cols;
-    factoring f = {inputs, level_rows(inputs, n_rows, n) ? calloc(n * n, sizeof(float)) : NULL, n_rows, n, 0};
+    float *levelled = aligned_alloc(sizeof(float) * N, sizeof(float) * n_rows * n);
+    factoring f = {levelled, levelled && level_rows(levelled, inputs, n_rows, n) ? calloc(n * n, sizeof(float)) : NULL,
+                   n_rows, n, 0};
     for (; f.r && f.band < n; f.band += N) {
         factor_tile(&f, f.band);
         thread_pool_run(pool, factor_beside_diagonal, &f, (int)((n - f.band) / N) - 1);
     }
+    free(levelled);
     for (size_t k = 0; f.r && k < n; k++)
         for (size_t j = k + 1; j < n; j++) f.r[j * n + k] = f.r[k * n + j] / f.r[k * n + k];
     return f.r;

@@ -12,8 +12,8 @@
 typedef float tile[GROUP_COLS][GROUP_COLS];
 
 /* From inputs [n_rows][cols], scaled and rotated, gives L below the diagonal of a [cols][cols] from malloc, or NULL.
- * `cols` is a whole number of groups. Changes the inputs. */
-float *feedback_factor(thread_pool *pool, float *inputs, size_t n_rows, int cols);
+ * `cols` is a whole number of groups. */
+float *feedback_factor(thread_pool *pool, const float *inputs, size_t n_rows, int cols);
 
 /* out[i][j] += sum over k of a[k * a_stride + i] * b[k * b_stride + j], with the same bits on every CPU. */
 void tile_add_products(tile out, const float *a, size_t a_stride, const float *b, size_t b_stride, size_t count);

@@ -31,7 +31,8 @@ DEVICE bool is_leader() {
 #endif
 }
 
-/* Addresses and size are multiples of 16. */
+/* Addresses and size are multiples of 16. Small copies take no policy: with one, ptxas 13.0 may emit an illegal
+ * instruction. */
 DEVICE void send(unsigned to, const uint8_t *from, int size, unsigned barrier, uint64_t policy) {
 #if __CUDA_ARCH__ >= 900
     if (is_leader())
@@ -42,9 +43,7 @@ DEVICE void send(unsigned to, const uint8_t *from, int size, unsigned barrier, u
 #else
 #pragma unroll 1
     for (int i = 16 * lane_number(); i < size; i += 16 * WARP)
-        asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2;" ::"r"(to + i), "l"(from + i),
-                     "l"(policy)
-                     : "memory");
+        asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(to + i), "l"(from + i) : "memory");
 #endif
 }
 

@@ -26,6 +26,7 @@ struct gpu {
     uint8_t *pinned; /* PINNED_BYTES for transfers */
     void *scratch;
     size_t scratch_bytes;
+    int64_t q4_lead;   /* the bytes placed in q4, less those in other integer types */
     bytes wide_shapes; /* those chosen so far */
 };
 
@@ -34,6 +35,12 @@ enum { PINNED_BYTES = 16 << 20 };
 inline bool check(gpu *g, cudaError_t result) {
     if (g->failure == cudaSuccess) g->failure = result;
     return result == cudaSuccess;
+}
+
+/* Of a multiprocessor. Weights in q4 go straight to registers, and the loads under way must fit in the first-level
+ * cache, which has what shared memory leaves. Other types come through shared memory. */
+inline int usual_shared_bytes(const gpu *g) {
+    return g->most_shared_bytes - (g->q4_lead > 0 && g->most_shared_bytes > 200 << 10 ? 64 << 10 : 0);
 }
 
 /* Not zeroed, and freed with the backend. */

@@ -70,6 +70,7 @@ static uint8_t *allocate_matrix(gpu *g, size_t size) {
 bool cuda_place(backend *b, matrix *m, const void *data, bool) {
     gpu *g = (gpu *)b;
     size_t size = weight_matrix_bytes(m->type, m->rows, m->cols), plain_bytes = matrix_row_bytes(m);
+    if (!is_float(m->type)) g->q4_lead += m->type == WEIGHT_Q4 ? (int64_t)size : -(int64_t)size;
     if (!(m->data = (buffer *)allocate_matrix(g, size))) return false;
     if (!m->by_rows) {
         queue_write(g, m->data, data, size);

@@ -71,10 +71,9 @@ static kernel_kind kind_for(const matrix &m, int n_rows, bool plain) {
 /* The fewer blocks a multiprocessor gets, the further ahead each must read. */
 static void launch_direct(gpu *g, product *p, bool any_float) {
     int blocks = count_blocks<q4_block<1, 3>, true>(p);
-    if (p->gated) launch_blocks<q4_block<2, 2>, 3>(g, p);
+    if (p->gated) launch_blocks<q4_block<2, 1>, 3>(g, p);
     else if (any_float || blocks > 2 * g->n_multiprocessors) launch_blocks<q4_block<1, 3>, 3, true>(g, p);
-    else if (blocks > g->n_multiprocessors) launch_blocks<q4_block<1, 5>, 2>(g, p);
-    else launch_blocks<q4_block<1, 8>, 1>(g, p);
+    else launch_blocks<q4_block<1, 5>, 2>(g, p);
 }
 
 static void start(gpu *g, product *p, kernel_kind kind) {

@@ -36,6 +36,7 @@ struct queue {
     activations offer;         /* of the last launch, if it has floats */
     uint64_t key, clock;
     const void *configured[MOST_KERNELS];
+    int configured_share;
     recording recordings[MOST_GRAPHS];
 };
 
@@ -143,6 +144,9 @@ void queue_send(gpu *g) {
 /* With one split of cache and shared memory for all, a kernel need not wait for the last to leave. */
 static void configure(gpu *g, const void *kernel, int shared_bytes) {
     const void **known = g->queue->configured;
+    int share = 100 * usual_shared_bytes(g) / g->most_shared_bytes;
+    if (share != g->queue->configured_share) memset(known, 0, sizeof g->queue->configured);
+    g->queue->configured_share = share;
     while (*known && *known != kernel) known++;
     if (*known) return;
     *known = kernel;
@@ -150,9 +154,7 @@ static void configure(gpu *g, const void *kernel, int shared_bytes) {
     if (shared_bytes && check(g, cudaFuncGetAttributes(&built, kernel)))
         check(g, cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
                                       g->most_shared_bytes - (int)built.sharedSizeBytes));
-    if (g->overlaps)
-        check(g, cudaFuncSetAttribute(kernel, cudaFuncAttributePreferredSharedMemoryCarveout,
-                                      cudaSharedmemCarveoutMaxShared));
+    if (g->overlaps) check(g, cudaFuncSetAttribute(kernel, cudaFuncAttributePreferredSharedMemoryCarveout, share));
 }
 
 void queue_launch(gpu *g, const void *kernel, dim3 grid, int threads, int shared_bytes, const void *argument,

@@ -122,7 +122,7 @@ DEVICE void await_product(const product &p) {
 /* Blocks that start early would crowd onto the first multiprocessors to come free. Asking for this much shared memory
  * spreads them out. */
 inline int spreading_bytes(const gpu *g, int blocks) {
-    return g->most_shared_bytes / (CEIL_DIV(blocks, g->n_multiprocessors) + 1) + 1024;
+    return usual_shared_bytes(g) / (CEIL_DIV(blocks, g->n_multiprocessors) + 1) + 1024;
 }
 
 /* For q4 alone, without bands. */
