@@ -30,6 +30,7 @@ class Repository:
     gated: bool = False
     private: bool = False
     lists_commits: bool = True
+    moves_to: str = ""  # the commit that main has once it was listed
     listing_changes: dict = field(default_factory=dict)  # file name: what its entry says instead
 
     def entry(self, name, may_read):
@@ -157,6 +158,7 @@ class MockHub:
         if action == "tree" and rest != ["main"] and not repository.lists_commits:
             return Reply(404, b"")
         if action == "tree":
+            repository.commit = repository.moves_to or repository.commit
             return self.page(request, repository, int(query.get("cursor", ["0"])[0]), may_read)
         if not may_read:
             return Reply(401, b"Access is restricted.", {"X-Error-Code": "GatedRepo"})

@@ -123,7 +123,8 @@ def test_shard_in_a_folder_with_an_odd_name(weft, sharded):
 
 
 def test_a_mirror_that_lists_only_branches(weft, model):
-    model.lists_commits = False
+    model.lists_commits, model.moves_to = False, "5" * 40
+    assert "changed while" in weft.refusal("pull", NAME, "--quant", "none")
     assert contents(pull(weft)) == model.files
 
 

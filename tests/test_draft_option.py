@@ -1,5 +1,6 @@
 """--draft as a user meets it: choosing, fetching, reporting and refusing."""
 
+import bisect
 import json
 import pickle
 import re
@@ -122,6 +123,14 @@ def test_auto_passes_over_a_drafter_that_does_not_fit(weft, published, tiny, tmp
     published.repositories[DFLASH] = repository_of(tmp_path / "dflash")
     weft("pull", DFLASH)
     assert chosen(run(weft, TARGET)) == "mtp"
+
+
+def test_auto_does_without_a_drafter_that_memory_cannot_hold(weft, tiny):
+    how = (tiny("qwen35-tied"), "--ctx", 256, "--device", "cpu", "--memory")
+    enough = bisect.bisect(range(2**30), 0, key=lambda n: not run(weft, *how, n, check=False).returncode, lo=2**26)
+    result = run(weft, *how, enough)
+    assert result.stderr.count("not drafting with mtp: ") == 1 and chosen(result) == "lookup"
+    assert result.stdout == run(weft, *how, 2**30).stdout
 
 
 def test_list_and_rm(weft, published):

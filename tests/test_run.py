@@ -3,6 +3,7 @@
 import json
 import re
 import signal
+import subprocess
 
 import pytest
 from scripted_model import THINKING_SCRIPT, THINKING_TEMPLATE
@@ -197,6 +198,17 @@ def test_a_signal_ends_the_reply_and_is_passed_on(weft, scripted, number):
 )
 def test_wrong_calls(weft, tiny, args, words):
     assert words in weft.refusal("run", tiny("llama"), *args, status=2)
+
+
+def test_an_old_driver_is_named_and_passed_over(weft, tiny, tmp_path):
+    call = ("run", tiny("llama"), "Hi", "--max-tokens", 2, *NONE)
+    if "no CUDA backend" in weft(*call, "--device", "cuda", check=False).stderr:
+        pytest.skip("built without CUDA")
+    driver = b"int cuDriverGetVersion(int *version) { *version = 12020; return 0; }"
+    subprocess.run(["cc", "-shared", "-xc", "-", "-o", tmp_path / "libcuda.so.1"], input=driver, check=True)
+    old = {"LD_LIBRARY_PATH": tmp_path}
+    assert "driver is for CUDA 12.2" in weft.refusal(*call, "--device", "cuda", env=old)
+    assert "using the CPU, not the card: the NVIDIA driver" in weft(*call, env=old).stderr
 
 
 def test_help(weft):

@@ -3,7 +3,7 @@
 It has the real widths and ds4's types, with random weights. Layers and vocabulary are cut to 4/43 of the real ones, so
 each part has its real share of a token's work. The file takes 8.1 GB.
 
-`FILE --whole` gives the full shape in 3.7 GB, since its layers share their bytes. That is for a card, which copies each.
+`FILE --whole` gives the full shape in 3.7 GB, since its layers share their bytes. A card copies each layer.
 """
 
 import math

@@ -169,7 +169,7 @@ bool model_open_context(model *const *models, int count, const model_options *op
     backend *device = models[0]->backend;
     division d = {models, count, models[0]->memory_before, .fixed = WORKING_BYTES};
     for (int i = 0; i < count; i++) {
-        d.fixed += resident_bytes(models[i]);
+        d.fixed += resident_bytes(models[i]) + (device->lazy_memory ? 0 : models[i]->buffer_bytes);
         close_pool(device, &models[i]->pools.pages), close_pool(device, &models[i]->pools.states);
         device->release(device, models[i]->scratch.batch.pages);
         models[i]->scratch.batch.pages = NULL;

@@ -8,7 +8,12 @@
 
 #define LOAD_FAIL CONFIG_FAIL
 
-void load_fail_memory(loader *l) { l->failed = l->failed || !FAIL_MEMORY(l->err); }
+/* A device that has failed allocates nothing either, and knows better why. */
+void load_fail_memory(loader *l) {
+    backend *device = l->model->backend;
+    if (!l->failed && device->read(device, NULL, NULL, 0, l->err)) (void)FAIL_MEMORY(l->err);
+    l->failed = true;
+}
 
 static void remember(loader *l, bytes *list, const void *item, size_t size) {
     bytes_append(list, item, size);

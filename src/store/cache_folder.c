@@ -12,8 +12,9 @@
 #include <unistd.h>
 #include <xxhash.h>
 
-/* Raise the second whenever a change alters the bits of any model's state; a test with stored records notices. */
-enum { RECORD_VERSION = 1, NUMERICS_VERSION = 1 };
+/* Raise the second whenever a change alters the bits of any model's state; a test with stored records notices,
+ * but only on the CPU. */
+enum { RECORD_VERSION = 1, NUMERICS_VERSION = 2 };
 enum { NAME_DIGITS = 32, SAMPLE_BYTES = 256, LOCK_TRIES = 20 };
 static const uint64_t DEFAULT_BUDGET = 10e9, KEEP_FREE = 500e6;
 #define RECORD_SUFFIX ".kv"

@@ -112,16 +112,17 @@ void store_close_drafter(opened_model *o) {
 static bool open_best(opened_model *o, const char *name, const convert_options *how, int context, weft_error *err) {
     const char *choices[] = {published_drafter(name, 0), published_drafter(name, 1),
                              has_mtp_head(o->files) ? "mtp" : NULL};
-    if (choices[0] && !is_at_hand(choices[0], how->quant) &&
+    if (choices[0] && !o->too_large && !is_at_hand(choices[0], how->quant) &&
         !progress_notice(how->progress, err, "for faster replies, `weft pull %s` adds its drafter, %s", name,
                          choices[0]))
         return false;
-    for (size_t i = 0; i < COUNT_OF(choices); i++) {
+    for (int i = o->too_large; i < (int)COUNT_OF(choices); i++) {
         weft_error why;
         if (!choices[i] || !(needs_no_files(choices[i]) || is_at_hand(choices[i], how->quant))) continue;
         if (open_drafter(o, choices[i], how, context, &why)) return true;
         if (why.code == WEFT_ERR_CANCELLED) return FAIL(err, why.code, "%s", why.message);
         if (!progress_notice(how->progress, err, "not drafting with %s: %s", choices[i], why.message)) return false;
+        if (why.code == WEFT_ERR_MEMORY) return o->too_large = i + 1, false;
         store_close_drafter(o);
     }
     o->draft = path_format("lookup");

@@ -97,11 +97,15 @@ static bool read_tree(hub_download *plan, const char *revision, weft_error *err)
     return ok;
 }
 
-/* Some mirrors list only branches. Should one move meanwhile, the files fail their hashes. */
+/* Some mirrors list only branches. */
 static bool read_listing(hub_download *plan, weft_error *err) {
     weft_error why;
-    if (read_tree(plan, plan->commit, &why)) return true;
-    return why.code == WEFT_ERR_NOT_FOUND ? read_tree(plan, "main", err) : FAIL(err, why.code, "%s", why.message);
+    const char *commit = plan->commit;
+    if (read_tree(plan, commit, &why)) return true;
+    if (why.code != WEFT_ERR_NOT_FOUND) return FAIL(err, why.code, "%s", why.message);
+    return read_tree(plan, "main", err) && read_commit(plan, err) &&
+           (!strcmp(commit, plan->commit) ||
+            FAIL(err, WEFT_ERR_NETWORK, "%s changed while its files were listed; try again", plan->name));
 }
 
 hub_file *plan_lookup(const hub_download *plan, const char *name) {

@@ -148,7 +148,6 @@ static bool report_split(const model *m, const convert_options *how, weft_error 
 
 static bool open_model(opened_model *out, const char *name, const weft_load_options *options, bool allow_random,
                        weft_error *err) {
-    *out = (opened_model){.spare_bytes = options->cache_memory};
     convert_options how;
     path files;
     weft_error why;
@@ -172,14 +171,19 @@ static bool open_model(opened_model *out, const char *name, const weft_load_opti
             return FAIL(err, why.code, "%s", why.message);
         if (!fall_back_to_cpu(out, &how, &why, err) || !load_model(out, how.quant, options, err)) return false;
     }
-    return report_split(out->model, &how, err) && store_open_drafter(out, name, options, &how, err) &&
+    return store_open_drafter(out, name, options, &how, err) && report_split(out->model, &how, err) &&
            (!options->steer || store_steer(out->model, options->steer, err));
 }
 
 bool store_open(opened_model *out, const char *name, const weft_load_options *options, bool allow_random,
                 weft_error *err) {
     span loading = span_begin();
-    bool ok = open_model(out, name, options, allow_random, err);
+    bool ok;
+    for (int too_large = 0;; too_large = out->too_large, store_close(out)) {
+        *out = (opened_model){.spare_bytes = options->cache_memory, .too_large = too_large};
+        ok = open_model(out, name, options, allow_random, err);
+        if (out->too_large == too_large) break;
+    }
     span_end(loading, "load", 0);
     return ok;
 }

@@ -37,6 +37,7 @@ typedef struct {
     path draft; /* as weft_model_info has it */
     checkpoint *draft_files[2];
     planner_options guesses; /* owns its drafter */
+    int too_large;           /* "auto" passes over so many of its choices, the last of which did not fit in memory */
 } opened_model;
 
 /* NULL if nothing is to be guessed. */
@@ -52,7 +53,8 @@ void store_close(opened_model *opened);
 /* `wish` is as weft_load_options.steer has it. */
 bool store_steer(model *m, const char *wish, weft_error *err);
 
-/* Its last step, which also gives the model its context. */
+/* Its last step, which also gives the model its context. If it raises `too_large` it fails with no error: that drafter
+ * has left its buffers with the backend, so all must be opened again. */
 bool store_open_drafter(opened_model *opened, const char *name, const weft_load_options *options,
                         const convert_options *how, weft_error *err);
 void store_close_drafter(opened_model *opened);

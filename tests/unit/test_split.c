@@ -84,10 +84,30 @@ static void a_mixture_loses_its_experts_first(void **state) {
     squeeze(LATENT_CONFIG, 3, 3);
 }
 
+static void a_limit_counts_the_buffers_of_a_card(void **state) {
+    (void)state;
+    uint64_t buffers = 0, least[2] = {0};
+    for (int lazy = 0; lazy < 2; lazy++)
+        for (uint64_t more = 1 << 28; more > 1000; more /= 2) {
+            checkpoint source;
+            backend *b = backend_open("cpu", 1, NULL);
+            b->lazy_memory = lazy;
+            model_options options = {.random_quant = "q8", .context = LENGTH, .memory = least[lazy] + more};
+            model *m = model_load(config_only(&source, configs[0]), b, &options, NULL);
+            if (m) buffers = m->buffer_bytes;
+            else least[lazy] += more;
+            b->destroy(b);
+            model_free(m);
+            arena_free(&source.memory);
+        }
+    assert_true(buffers > 10000 && least[0] == least[1]);
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(a_dense_model_loses_layers),
         cmocka_unit_test(a_mixture_loses_its_experts_first),
+        cmocka_unit_test(a_limit_counts_the_buffers_of_a_card),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

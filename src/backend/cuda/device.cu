@@ -124,10 +124,11 @@ static bool find_card(cudaDeviceProp *card, weft_error *err) {
     int driver = 0;
     if (cudaDriverGetVersion(&driver) != cudaSuccess || !driver)
         return FAIL(err, WEFT_ERR_NOT_FOUND, "this machine has no NVIDIA driver; install one, or use --device cpu");
-    if (driver / 1000 < CUDART_VERSION / 1000)
+    int needed = MAX(CUDART_VERSION / 1000 * 1000, 12030 /* for graphs' edges */);
+    if (driver < needed)
         return FAIL(err, WEFT_ERR_UNSUPPORTED,
-                    "the NVIDIA driver is for CUDA %d.%d, but weft was built with CUDA %d; update the driver",
-                    driver / 1000, driver % 1000 / 10, CUDART_VERSION / 1000);
+                    "the NVIDIA driver is for CUDA %d.%d, but this build of weft needs %d.%d; update the driver",
+                    driver / 1000, driver % 1000 / 10, needed / 1000, needed % 1000 / 10);
     cudaError_t result = cudaGetDeviceProperties(card, 0);
     if (result != cudaSuccess)
         return FAIL(err, result == cudaErrorNoDevice ? WEFT_ERR_NOT_FOUND : WEFT_ERR_DEVICE,
