@@ -53,6 +53,7 @@ if(CUDAToolkit_FOUND)
 endif()
 
 sources_in(core_sources base format quant backend backend/cpu state model draft engine)
+set_source_files_properties(src/quant/feedback.c PROPERTIES COMPILE_OPTIONS -ffp-contract=fast) # no pass runs it
 # Only these files may use more than the baseline instruction set.
 set(avx2 -mavx2 -mfma -mf16c)
 set(avx512 ${avx2} -mavx512f -mavx512bw -mavx512dq -mavx512vl)
@@ -69,10 +70,14 @@ elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
   add_compile_definitions(WEFT_ARM)
 endif()
 foreach(isa ${instruction_sets})
+  if(WEFT_SANITIZE MATCHES "address") # or no array of sums would stay in registers
+    list(APPEND ${isa} -fno-sanitize-address-use-after-scope)
+  endif()
   set_source_files_properties(src/backend/cpu/simd/${isa}.c PROPERTIES COMPILE_OPTIONS "${${isa}}")
   list(APPEND core_sources src/backend/cpu/simd/${isa}.c)
 endforeach()
-add_library(weft_core STATIC ${core_sources})
+add_library(weft_core_objects OBJECT ${core_sources}) # apart, so that they need not wait for CUDA's
+add_library(weft_core STATIC $<TARGET_OBJECTS:weft_core_objects>)
 target_link_libraries(weft_core PUBLIC Threads::Threads m ${CMAKE_DL_LIBS})
 
 if(CUDAToolkit_FOUND)
@@ -161,6 +166,7 @@ if(WEFT_TESTS)
     add_test(NAME ${name} COMMAND ${name})
   endforeach()
   set_tests_properties(test_threads test_engine test_api PROPERTIES LABELS threads)
+  set_tests_properties(test_device test_exactness test_speculation PROPERTIES COST 10) # the longest start first
   file(GLOB tools CONFIGURE_DEPENDS tests/tools/*.c)
   foreach(source ${tools})
     get_filename_component(name ${source} NAME_WE)

@@ -176,6 +176,6 @@ def test_published_shapes(weft, tmp_path, name):
     if "num_experts" in text_config(config):
         text_config(config)["num_experts"] = 16
     tiny_models.write_json(tmp_path / "config.json", config)
-    result = weft.json("bench", tmp_path / "config.json", "--rounds", 1, "--ctx", 64)
+    result = weft.json("bench", tmp_path / "config.json", "--rounds", 1, "--ctx", 64, "--prefill", 16)
     check_figures(result)
     assert result["random_weights"]

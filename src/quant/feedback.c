@@ -1,5 +1,7 @@
 #include "quant/feedback.h"
 
+#include "base/prefetch.h"
+
 #include <math.h>
 #include <stdlib.h>
 
@@ -8,26 +10,28 @@ enum { N = GROUP_COLS };
 /* A sequence's first token can outweigh all the others. */
 static const float most_over_median = 20;
 
-/* For vectors of WIDTH floats, ROWS by two of which hold the sums. */
-#define DEFINE_ADD_PACKED(name, TARGET, WIDTH, ROWS)                                                                   \
+/* For vectors of WIDTH floats, ROWS by COLS of which hold the sums. The tiles after a and b are fetched meanwhile. */
+#define DEFINE_ADD_PACKED(name, TARGET, WIDTH, ROWS, COLS)                                                             \
     static TARGET void name(tile out, const float *a, const float *b, size_t count) {                                  \
         typedef float lanes __attribute__((vector_size(4 * (WIDTH)), aligned(4), may_alias));                          \
-        for (int i = 0; i < N; i += (ROWS))                                                                            \
-            for (int j = 0; j < N; j += 2 * (WIDTH)) {                                                                 \
-                lanes sums[ROWS][2] = {0};                                                                             \
+        for (size_t i = 0, ahead = sizeof(tile); i < N; i += (ROWS))                                                   \
+            for (int j = 0; j < N; j += (COLS) * (WIDTH)) {                                                            \
+                lanes sums[ROWS][COLS] = {0};                                                                          \
+                for (int line = 0; line < (ROWS) * (COLS) * (WIDTH) / 16; line++, ahead += 64)                         \
+                    prefetch(a, ahead), prefetch(b, ahead);                                                            \
                 for (size_t k = 0; k < count; k++)                                                                     \
                     for (int r = 0; r < (ROWS); r++)                                                                   \
-                        for (int v = 0; v < 2; v++)                                                                    \
+                        for (int v = 0; v < (COLS); v++)                                                               \
                             sums[r][v] += a[k * N + i + r] * ((const lanes *)&b[k * N + j])[v];                        \
                 for (int r = 0; r < (ROWS); r++)                                                                       \
-                    for (int v = 0; v < 2; v++) ((lanes *)&out[i + r][j])[v] += sums[r][v];                            \
+                    for (int v = 0; v < (COLS); v++) ((lanes *)&out[i + r][j])[v] += sums[r][v];                       \
             }                                                                                                          \
     }
 
-DEFINE_ADD_PACKED(add_packed, , 4, 4)
+DEFINE_ADD_PACKED(add_packed, , 4, 4, 2)
 #if defined(__x86_64__)
-DEFINE_ADD_PACKED(add_packed_avx2, __attribute__((target("avx2"))), 8, 4)
-DEFINE_ADD_PACKED(add_packed_avx512, __attribute__((target("avx512f"))), 16, 8)
+DEFINE_ADD_PACKED(add_packed_avx2, __attribute__((target("avx2,fma"))), 8, 4, 2)
+DEFINE_ADD_PACKED(add_packed_avx512, __attribute__((target("avx512f"))), 16, 4, 4)
 #endif
 
 /* Long strides would share a few lines of the cache. */
@@ -45,7 +49,7 @@ void tile_add_products(tile out, const float *a, size_t a_stride, const float *b
                     *y = packed(near_b, b + first * b_stride, b_stride, n);
 #if defined(__x86_64__)
         if (__builtin_cpu_supports("avx512f")) add_packed_avx512(out, x, y, n);
-        else if (__builtin_cpu_supports("avx2")) add_packed_avx2(out, x, y, n);
+        else if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) add_packed_avx2(out, x, y, n);
         else
 #endif
             add_packed(out, x, y, n);

@@ -15,5 +15,5 @@ typedef float tile[GROUP_COLS][GROUP_COLS];
  * `cols` is a whole number of groups. */
 float *feedback_factor(thread_pool *pool, const float *inputs, size_t n_rows, int cols);
 
-/* out[i][j] += sum over k of a[k * a_stride + i] * b[k * b_stride + j], with the same bits on every CPU. */
+/* out[i][j] += sum over k of a[k * a_stride + i] * b[k * b_stride + j]. */
 void tile_add_products(tile out, const float *a, size_t a_stride, const float *b, size_t b_stride, size_t count);

@@ -5,6 +5,7 @@
 #include "backend/ops.h"
 #include "base/error.h"
 #include "base/half.h"
+#include "base/prefetch.h"
 
 enum { TILE_TOKENS = 8, TILE_COLS = MAX_BLOCK_COLS, MAX_LANES = 16, Q4_PANEL_BLOCK = 34 * PANEL_ROWS };
 
@@ -24,11 +25,6 @@ typedef struct {
 } weight_tile;
 
 enum { PREFETCH_DISTANCE = 4096, PREFETCH_STREAMS = 4, PREFETCH_WINDOW = 32 << 10 };
-
-/* Asks for the line at base + offset, which may lie past the end of anything. */
-static inline void prefetch(const void *base, size_t offset) {
-    __builtin_prefetch((const void *)((uintptr_t)base + offset), 0, 2); /* NOLINT(performance-no-int-to-ptr) */
-}
 
 /* Memory to fetch while computing: `step` more bytes for each group of columns. */
 typedef struct {

@@ -9,6 +9,9 @@
 #define NO_UNROLL _Pragma("GCC unroll 1")
 #endif
 #define EACH(i, n) UNROLL for (int i = 0; i < (n); i++) /* NOLINT(bugprone-macro-parentheses) */
+/* Unrolled even there, for the loop that takes most of the tests' time. */
+#define ALWAYS_EACH(i, n)                                                                                              \
+    _Pragma("GCC unroll 16") for (int i = 0; i < (n); i++) /* NOLINT(bugprone-macro-parentheses) */
 
 /* Hides where a pointer leads. Or the compiler loads early what it will need again, and keeps it on the stack. */
 #define OPAQUE(pointer) __asm__ volatile("" : "+r"(pointer))

@@ -17,22 +17,22 @@ INLINE void float_tile(int T, weight_type TYPE, lane_sums *totals, const float_p
     const size_t size = TYPE == WEIGHT_F32 ? 4 : TYPE == WEIGHT_F8 ? 1 : 2, row_bytes = size * (size_t)w->cols;
     const uint8_t *row[FLOAT_ROWS];
     floats sums[FLOAT_TOKENS][FLOAT_ROWS];
-    EACH (r, FLOAT_ROWS) row[r] = w->data + (size_t)MIN(first + r, w->rows - 1) * row_bytes;
-    EACH (t, T)
-        EACH (r, FLOAT_ROWS) sums[t][r] = begin ? totals[first + r][t] : f_all(0);
+    ALWAYS_EACH (r, FLOAT_ROWS) row[r] = w->data + (size_t)MIN(first + r, w->rows - 1) * row_bytes;
+    ALWAYS_EACH (t, T)
+        ALWAYS_EACH (r, FLOAT_ROWS) sums[t][r] = begin ? totals[first + r][t] : f_all(0);
     for (int col = begin; col < end; col += LANES, x += LANES) {
         floats values[FLOAT_ROWS];
-        EACH (r, FLOAT_ROWS) values[r] = load_weights(TYPE, w, row[r], col);
+        ALWAYS_EACH (r, FLOAT_ROWS) values[r] = load_weights(TYPE, w, row[r], col);
         if (T == 1)
-            EACH (r, FLOAT_ROWS) prefetch(row[r], FLOAT_ROWS * row_bytes + size * (size_t)col);
-        EACH (t, T) {
+            ALWAYS_EACH (r, FLOAT_ROWS) prefetch(row[r], FLOAT_ROWS * row_bytes + size * (size_t)col);
+        ALWAYS_EACH (t, T) {
             floats in = f_load(x + t * FLOAT_COLS);
             IN_REGISTER(in); /* load it once */
-            EACH (r, FLOAT_ROWS) sums[t][r] = f_fma(values[r], in, sums[t][r]);
+            ALWAYS_EACH (r, FLOAT_ROWS) sums[t][r] = f_fma(values[r], in, sums[t][r]);
         }
     }
-    EACH (t, T)
-        EACH (r, FLOAT_ROWS) totals[first + r][t] = sums[t][r];
+    ALWAYS_EACH (t, T)
+        ALWAYS_EACH (r, FLOAT_ROWS) totals[first + r][t] = sums[t][r];
 }
 
 /* Several tokens go a stretch of columns at a time, which keeps them in the first cache. */
