@@ -10,6 +10,7 @@ extern const uint8_t iq4_codes[16], mxfp4_codes[16];
 /* The IQ2 and IQ3 types pick eight or four magnitudes at a time from a grid. An entry of a grid has a nibble for each:
  * column i in the low half of byte i, and column 4 + i in the high half. Its lowest bit is left for the sign, and with
  * that it picks one of the type's codes. */
+enum { IQ2_GRID_BITS = 0x66666666, IQ3_GRID_BITS = 0x0e0e0e0e }; /* all that their entries use */
 enum { IQ2_ZERO = 43, IQ3_XXS_ZERO = 62, IQ3_S_ZERO = 15 };
 extern const uint8_t iq2_codes[16], iq3_xxs_codes[16], iq3_s_codes[16];
 extern const uint32_t iq2_xxs_grid[256], iq2_xs_grid[512], iq2_s_grid[1024], iq3_xxs_grid[256], iq3_s_grid[512];

@@ -24,8 +24,10 @@ INLINE ints i_gather(const uint32_t *table, ints at) { return _mm256_i32gather_e
 INLINE floats f_load_halves(const void *at) { return _mm256_cvtph_ps(_mm_loadu_si128(at)); }
 INLINE void f_store_halves(void *at, floats x) { _mm_storeu_si128(at, _mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT)); }
 
-/* The table's entries for one byte of each lane in memory. On Zen 3, plain loads take half the time of a gather. */
-INLINE ints i_gather_by_bytes(const uint32_t *table, const uint8_t *lanes, int byte) {
+/* The table's entries, which have only `used` bits, for one byte of each lane in memory. On Zen 3, plain loads take
+ * half the time of a gather. */
+INLINE ints i_gather_by_bytes(const uint32_t *table, int32_t used, const uint8_t *lanes, int byte) {
+    (void)used;
     const int *t = (const int *)table;
     const uint8_t *at = lanes + byte;
     return _mm256_setr_epi32(t[at[0]], t[at[4]], t[at[8]], t[at[12]], t[at[16]], t[at[20]], t[at[24]], t[at[28]]);

@@ -25,9 +25,6 @@ INLINE floats f_load_halves(const void *at) { return _mm512_cvtph_ps(_mm256_load
 INLINE void f_store_halves(void *at, floats x) {
     _mm256_storeu_si256(at, _mm512_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT));
 }
-INLINE ints i_gather_by_bytes(const uint32_t *table, const uint8_t *lanes, int byte) {
-    return i_gather(table, _mm512_srli_epi32(_mm512_loadu_si512(lanes), 8 * (unsigned)byte) & _mm512_set1_epi32(255));
-}
 
 INLINE void i_store_bytes(void *at, ints x) { _mm_storeu_si128(at, _mm512_cvtsepi32_epi8(x)); }
 
@@ -61,3 +58,16 @@ INLINE floats f_unless_below(floats x, floats a, floats b) {
 }
 
 #include "backend/cpu/simd/x86.h"
+
+/* On many CPUs a gather takes several times as long as this. The table's second half is turned into the bits that its
+ * first leaves unused, so that it fits in eight registers. */
+INLINE ints i_gather_by_bytes(const uint32_t *table, int32_t used, const uint8_t *lanes, int byte) {
+    ints at = i_right(i_load(lanes), 8 * byte), turn = i_all(used & used >> 2 ? 4 : 2), folded[8], found[4];
+    __mmask16 has[3];
+    EACH (i, 8) folded[i] = i_load(table + LANES * i) | _mm512_rorv_epi32(i_load(table + 128 + LANES * i), turn);
+    EACH (i, 3) has[i] = _mm512_test_epi32_mask(at, i_all(32 << i));
+    EACH (i, 4) found[i] = _mm512_permutex2var_epi32(folded[2 * i], at, folded[2 * i + 1]);
+    EACH (i, 2) found[i] = _mm512_mask_blend_epi32(has[1], found[i], found[i + 2]);
+    ints both = _mm512_mask_blend_epi32(has[0], found[0], found[1]);
+    return _mm512_mask_rolv_epi32(both, has[2], both, turn) & i_all(used);
+}

@@ -37,7 +37,8 @@ INLINE ints i_repeat(const void *at) { return i_load(at); }
 INLINE ints i_gather(const uint32_t *table, ints at) {
     return (ints)(uint32x4_t){table[at[0]], table[at[1]], table[at[2]], table[at[3]]};
 }
-INLINE ints i_gather_by_bytes(const uint32_t *table, const uint8_t *lanes, int byte) {
+INLINE ints i_gather_by_bytes(const uint32_t *table, int32_t used, const uint8_t *lanes, int byte) {
+    (void)used;
     return (ints)(uint32x4_t){table[lanes[byte]], table[lanes[byte + 4]], table[lanes[byte + 8]],
                               table[lanes[byte + 12]]};
 }

@@ -268,8 +268,8 @@ INLINE ints even_signs(ints x, int first) {
 INLINE ints eight_signs(ints x, int first) { return seven_signs(x, first) | i_left(lane_bits(x, first + 7, 1), 28); }
 
 /* The entries for the byte at `at`, within a field that begins at byte 2 of the block. */
-INLINE ints grid_entries(unpacking u, const uint32_t *grid, int at) {
-    return i_gather_by_bytes(grid, u.block + (at - (at - 2) % 4) * PANEL_ROWS + 4 * u.first, (at - 2) % 4);
+INLINE ints grid_entries(unpacking u, const uint32_t *grid, int32_t used, int at) {
+    return i_gather_by_bytes(grid, used, u.block + (at - (at - 2) % 4) * PANEL_ROWS + 4 * u.first, (at - 2) % 4);
 }
 
 INLINE void put_eight(unpacking u, int col, ints nibbles, const uint8_t *codes) {
@@ -286,7 +286,8 @@ INLINE void unpack_iq2_xxs(unpacking u) {
         ints signs = field_word(u, 6 + 8 * part);
         put_centred(u, 32, 32 * part, odd_scale(scale, signs, 28), IQ2_ZERO);
         EACH (i, 4)
-            put_eight(u, 32 * part + 8 * i, grid_entries(u, iq2_xxs_grid, 2 + 8 * part + i) | even_signs(signs, 7 * i),
+            put_eight(u, 32 * part + 8 * i,
+                      grid_entries(u, iq2_xxs_grid, IQ2_GRID_BITS, 2 + 8 * part + i) | even_signs(signs, 7 * i),
                       iq2_codes);
     }
 }
@@ -325,7 +326,8 @@ INLINE void unpack_iq3_xxs(unpacking u) {
         put_centred(u, 32, 32 * part, odd_scale(scale, signs, 28), IQ3_XXS_ZERO);
         EACH (i, 4) {
             ints nibbles = even_signs(signs, 7 * i);
-            EACH (k, 2) nibbles |= i_left(grid_entries(u, iq3_xxs_grid, 2 + 8 * part + 2 * i + k), 4 * k);
+            EACH (k, 2)
+                nibbles |= i_left(grid_entries(u, iq3_xxs_grid, IQ3_GRID_BITS, 2 + 8 * part + 2 * i + k), 4 * k);
             put_eight(u, 32 * part + 8 * i, nibbles, iq3_xxs_codes);
         }
     }
