@@ -6,8 +6,6 @@
 #include <math.h>
 #include <stdlib.h>
 
-static bool is_cpu(const backend *b) { return starts_with(b->name, "cpu"); }
-
 static bool peek(backend *b, void *data, buffer *from, uint64_t size) {
     return b->untraced->read(b, data, from, size, NULL);
 }
@@ -57,12 +55,14 @@ static uint64_t few_bytes(backend *b, const void *op) {
                                  op_delta: delta_bytes, op_experts: experts_bytes, default: few_bytes)(b, op)
 /* clang-format on */
 
-/* A card's spans end before its work begins, so their bytes would give a false speed. */
+/* A card only enqueues, so the span waits for it. A failure stays for the next read to report. */
 #define DEFINE_OP(name)                                                                                                \
     static void traced_##name(backend *b, const op_##name *op) {                                                       \
+        uint64_t n_bytes = BYTES_OF(b, op);                                                                            \
         span s = span_begin();                                                                                         \
         b->untraced->name(b, op);                                                                                      \
-        span_end(s, #name, is_cpu(b) ? BYTES_OF(b, op) : 0);                                                           \
+        peek(b, NULL, NULL, 0);                                                                                        \
+        span_end(s, #name, n_bytes);                                                                                   \
     }
 FOR_EACH_OP(DEFINE_OP)
 
