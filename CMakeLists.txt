@@ -82,7 +82,7 @@ target_link_libraries(weft_core PUBLIC Threads::Threads m ${CMAKE_DL_LIBS})
 
 if(CUDAToolkit_FOUND)
   file(GLOB cuda_sources CONFIGURE_DEPENDS src/backend/cuda/*.cu)
-  add_library(weft_cuda OBJECT ${cuda_sources})
+  add_library(weft_cuda OBJECT src/backend/cuda/products.cu ${cuda_sources}) # the slowest starts first
   target_sources(weft_core PRIVATE $<TARGET_OBJECTS:weft_cuda>)
   set_source_files_properties(src/backend/backend.c PROPERTIES COMPILE_DEFINITIONS WEFT_CUDA)
   target_link_libraries(weft_core PUBLIC CUDA::cudart_static) # it finds the driver at run time, if there is one

@@ -85,7 +85,7 @@ static void send_up(backend *b, buffer *to, buffer *from, int rows, int cols, bo
 
 static void multiply(backend *b, const op_multiply *op) {
     op_multiply here = *op, there = *op;
-    buffer *targets[MAX_PRODUCTS];
+    buffer *targets[MAX_PRODUCTS] = {0};
     int rows = multiply_rows(&op->in, op->n_bands);
     here.n_matrices = there.n_matrices = 0, there.add = false;
     for (int i = 0; i < op->n_matrices; i++) {
@@ -119,7 +119,7 @@ static void gated(backend *b, const op_gated *op) {
 static buffer *host_table(backend *b, const op_experts *op) {
     bool known = known_copy(b, op->experts);
     expert *table = (expert *)copy_of(b, op->experts, sizeof *table * (uint64_t)op->n_experts);
-    for (int i = 0; !known && !failed(b) && i < op->n_experts; i++) {
+    for (int i = 0; table && !known && !failed(b) && i < op->n_experts; i++) {
         expert *e = &table[i];
         matrix *all[] = {&e->gate, &e->up, &e->down};
         for (size_t k = 0; k < COUNT_OF(all); k++)

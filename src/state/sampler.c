@@ -158,7 +158,7 @@ static int32_t draw_beside_tail(const sampling *how, const candidate *list, int 
     const double slack = 0.003;
     int surely_kept = n_ranked, maybe_kept = count;
     if (how->top_p > 0 && how->top_p < 1) {
-        double ranked = 0, rest = tail.mass * exp(bar), sum = 0;
+        double ranked = 0, rest = tail.mass * exp((double)bar), sum = 0;
         for (int i = 0; i < count; i++) *(i < n_ranked ? &ranked : &rest) += expf(list[i].score);
         double least = (ranked + tail_is_whole * rest) * how->top_p * (1 - slack),
                most = (ranked + rest) * how->top_p * (1 + slack);
