@@ -18,7 +18,11 @@ enum {
     KEY_TILE = 16,
     GUESS_SLOTS = SPAN + 2 * KEY_TILE
 };
-enum { PER_LANE = MAX_HEAD_DIM / WARP, STORED_FLOATS = 16 << 20, BLOCKS_EACH = 2 /* multiprocessor */ };
+enum {
+    PER_LANE = MAX_HEAD_DIM / WARP,
+    STORED_FLOATS = USUAL_SCRATCH_BYTES / sizeof(float),
+    BLOCKS_EACH = 2 /* multiprocessor */
+};
 
 /* A head's share of a page: its keys, its values, and in q8 the scales of the keys and then of the values. A code is
  * then a number plus 128. Keys and queries are rotated first, as on the CPU. */

@@ -8,7 +8,8 @@ extern "C" {
 #include "base/system.h"
 }
 
-static const size_t RESERVED_BYTES = 512 << 20; /* for scratch, graphs and the desktop */
+static const size_t RESERVED_BYTES = 512 << 20;   /* for graphs, kernels and the desktop */
+static const size_t SMALL_READ_BYTES = 128 << 10; /* a kernel sends these sooner than the copy engine starts */
 
 void *gpu_allocate(gpu *g, size_t size) {
     void *memory = NULL;
@@ -57,10 +58,12 @@ static void write_buffer(backend *b, buffer *to, const void *data, uint64_t size
 
 static bool read_buffer(backend *b, void *data, buffer *from, uint64_t size, weft_error *err) {
     gpu *g = (gpu *)b;
-    queue_send(g);
     for (uint64_t done = 0; g->failure == cudaSuccess;) {
-        size_t n = MIN(size - done, (uint64_t)PINNED_BYTES);
-        if (n) check(g, cudaMemcpyAsync(g->pinned, buffer_at(from, done), n, cudaMemcpyDeviceToHost, g->stream));
+        op_copy piece = {(buffer *)g->pinned, buffer_at(from, done), MIN(size - done, (uint64_t)PINNED_BYTES)};
+        size_t n = piece.size;
+        if (n <= SMALL_READ_BYTES) cuda_copy(b, &piece);
+        queue_send(g);
+        if (n > SMALL_READ_BYTES) check(g, cudaMemcpyAsync(piece.to, piece.from, n, cudaMemcpyDeviceToHost, g->stream));
         if (!check(g, cudaStreamSynchronize(g->stream))) break;
         if (n) memcpy((uint8_t *)data + done, g->pinned, n);
         if ((done += n) == size && g->failure == cudaSuccess) return true;
@@ -146,7 +149,7 @@ backend *cuda_open(weft_error *err) {
     if (!g) return FAIL_MEMORY(err), (backend *)NULL;
     backend *b = &g->base;
     snprintf(b->name, sizeof b->name, "cuda (%.50s)", card.name);
-    b->threads = 1, b->free_rows = 24, b->tuning.prefill_rows = MAX_PASS_ROWS;
+    b->threads = 1, b->distant = true, b->free_rows = 24, b->tuning.prefill_rows = MAX_PASS_ROWS;
     b->destroy = destroy, b->allocate = allocate, b->release = release, b->place = cuda_place;
     b->write = write_buffer, b->read = read_buffer, b->available_memory = available_memory,
     b->time_reading = time_reading;
@@ -157,7 +160,7 @@ backend *cuda_open(weft_error *err) {
     cudaFuncAttributes built;
     if (check(g, cudaFuncGetAttributes(&built, read_all)) &&
         check(g, cudaStreamCreateWithFlags(&g->stream, cudaStreamNonBlocking)) &&
-        check(g, cudaMallocHost(&g->pinned, PINNED_BYTES)) && queue_init(g)) {
+        check(g, cudaMallocHost(&g->pinned, PINNED_BYTES)) && queue_init(g) && gpu_scratch(g, USUAL_SCRATCH_BYTES)) {
         g->overlaps = built.ptxVersion >= 90;
         return b;
     }

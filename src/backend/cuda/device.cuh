@@ -30,7 +30,7 @@ struct gpu {
     bytes wide_shapes; /* those chosen so far */
 };
 
-enum { PINNED_BYTES = 16 << 20 };
+enum { PINNED_BYTES = 16 << 20, USUAL_SCRATCH_BYTES = 64 << 20 /* which is there from the start */ };
 
 inline bool check(gpu *g, cudaError_t result) {
     if (g->failure == cudaSuccess) g->failure = result;
@@ -107,16 +107,6 @@ DEVICE void await_inputs() {
 
 DEVICE void begin_kernel() { let_next_start(), await_inputs(); }
 
-/* For a whole warp. Both are multiples of 16. */
-DEVICE void prefetch(const void *at, int size) {
-#if __CUDA_ARCH__ >= 900
-    if (!lane_number() && size > 0) asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(at), "r"(size));
-#else
-    for (int i = 64 * lane_number(); i < size; i += 64 * WARP)
-        asm volatile("prefetch.global.L2 [%0];" ::"l"((const char *)at + i));
-#endif
-}
-
 /* Weights would otherwise push all else out of the cache: activations, state and the kernels' code. */
 DEVICE uint64_t read_once_policy() {
     uint64_t policy;
@@ -143,6 +133,17 @@ DEVICE uint64_t usual_policy() {
     uint64_t policy;
     asm("createpolicy.fractional.L2::evict_normal.b64 %0, 1.0;" : "=l"(policy));
     return policy;
+}
+
+/* For a whole warp. Both are multiples of 16. */
+DEVICE void prefetch(const void *at, int size, uint64_t policy = usual_policy()) {
+#if __CUDA_ARCH__ >= 900
+    if (!lane_number() && size > 0)
+        asm volatile("cp.async.bulk.prefetch.L2.global.L2::cache_hint [%0], %1, %2;" ::"l"(at), "r"(size), "l"(policy));
+#else
+    for (int i = 64 * lane_number(); i < size; i += 64 * WARP)
+        asm volatile("prefetch.global.L2 [%0];" ::"l"((const char *)at + i));
+#endif
 }
 
 DEVICE unsigned shared_address(const void *at) { return (unsigned)__cvta_generic_to_shared(at); }

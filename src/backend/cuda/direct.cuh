@@ -33,6 +33,8 @@ template <int PANELS, int AHEAD> struct q4_block {
         }
         EACH (k, AHEAD)
             if (begin + k < end) load(k);
+        if (AHEAD == 1) /* where registers are short, the cache takes some more */
+            EACH (i, PANELS) prefetch(from[i], min(2, end - begin - AHEAD) * BYTES, read_once_policy());
     }
 
     DEVICE void run(const activations &in) {

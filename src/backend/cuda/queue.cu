@@ -4,7 +4,8 @@
 
 #include <stdlib.h>
 
-enum { MOST_KERNELS = 128, MOST_GRAPHS = 256, FEWEST_FOR_GRAPH = 6, MOST_WRITES = 16, PARCEL_BYTES = 3584 };
+enum { MOST_KERNELS = 128, MOST_GRAPHS = 512, FEWEST_FOR_GRAPH = 6, MOST_WRITES = 16, PARCEL_BYTES = 3584 };
+enum { OPENING_LAUNCHES = 24 }; /* of a stretch go ahead, and keep the card busy while the others are noted */
 
 struct noted_launch {
     const void *kernel;
@@ -34,6 +35,7 @@ struct queue {
     parcel writes;
     bytes launches, arguments; /* which come after those writes */
     activations offer;         /* of the last launch, if it has floats */
+    bool opened;               /* those that go ahead have gone */
     uint64_t key, clock;
     const void *configured[MOST_KERNELS];
     int configured_share;
@@ -138,7 +140,7 @@ void queue_send(gpu *g) {
     else if (r->ready ? patch(g, r, launches, count) : record(g, r, launches, count))
         check(g, cudaGraphLaunch(r->ready, g->stream));
     bytes_truncate(&q->launches, 0), bytes_truncate(&q->arguments, 0);
-    q->key = 0, q->offer = {};
+    q->key = 0, q->offer = {}, q->opened = false;
 }
 
 /* With one split of cache and shared memory for all, a kernel need not wait for the last to leave. */
@@ -162,6 +164,7 @@ void queue_launch(gpu *g, const void *kernel, dim3 grid, int threads, int shared
     queue *q = g->queue;
     q->offer = {};
     if (!grid.x || !grid.y || !grid.z) return;
+    if (!q->opened && q->launches.length == OPENING_LAUNCHES * sizeof(noted_launch)) queue_send(g), q->opened = true;
     configure(g, kernel, shared_bytes);
     noted_launch l;
     memset((void *)&l, 0, sizeof l); /* its padding is compared too */
