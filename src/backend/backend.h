@@ -34,6 +34,7 @@ struct backend {
     tuning tuning;
     float free_rows;   /* roughly, the rows that it can multiply in the time of reading the weights */
     bool lazy_memory;  /* a buffer costs nothing until it is used */
+    bool distant;      /* a read is a round trip, so what may be needed is best computed before it */
     backend *untraced; /* the table as it was, if backend_traced has wrapped it */
     backend *host;     /* these two are backend_with_host's */
     struct split *split;

@@ -184,18 +184,38 @@ ANYWHERE float rough_noise(uint32_t bits) {
 
 /* Of some logits, with (logit - bar) / temperature as their scores. */
 typedef struct {
-    float mass;     /* the sum of e to each score */
-    float luckiest; /* the highest score plus noise, or -NOISE_RANGE if that is higher */
+    float mass;                /* the sum of e to each score */
+    float luckiest, runner_up; /* the two highest of score plus noise, or -NOISE_RANGE if that is higher */
+    int32_t token;             /* the luckiest, or -1 */
+    float logit;               /* its own */
 } logit_tail;
 
-enum { TAIL_PARTS = 64 };
+ANYWHERE logit_tail empty_tail(void) {
+    logit_tail none = {0, -NOISE_RANGE, -NOISE_RANGE, -1, 0};
+    return none;
+}
 
-/* Sums up the logits of one row that are at most `bar`, so that the host need not read them. */
+ANYWHERE logit_tail join_tails(logit_tail a, logit_tail b) {
+    logit_tail both = b.luckiest > a.luckiest ? b : a;
+    both.mass = a.mass + b.mass, both.runner_up = fmaxf(both.runner_up, fminf(a.luckiest, b.luckiest));
+    return both;
+}
+
+/* What a tail depends on, beside the logits. */
 typedef struct {
-    buffer *logits, *out; /* logit_tail[TAIL_PARTS], each of some of them */
-    int32_t cols;
-    float bar, temperature;
-    uint64_t key; /* of the noise */
+    uint64_t key;      /* of the noise */
+    float temperature; /* 0 if this row's tail is not wanted */
+} tail_request;
+
+enum { TAIL_PARTS = 16 };
+
+/* Samples among each row's logits from the last of its largest down, which is its bar, so that the host need not read
+ * them. */
+typedef struct {
+    op_top largest;   /* which has run; its places are not used */
+    int32_t n_tokens; /* later columns are padding */
+    buffer *requests; /* tail_request[n_rows] */
+    buffer *out;      /* logit_tail[n_rows][TAIL_PARTS], each of some of them */
 } op_tail;
 
 /* Row first + i of `to` becomes row rows[i] of `from`, which has the same type and width. */

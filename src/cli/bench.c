@@ -70,7 +70,7 @@ static bool run_pass(bench *b, sequence *s, int n_sure, int n_guesses, int n_out
     token_tree tree = {s, tokens, n_sure, n_guesses, parents};
     if (!model_forward(b->model, &(pass){.trees = &tree, .n_trees = 1, .outputs = outputs, .n_outputs = n_outputs},
                        b->err) ||
-        !model_read_top(b->model, *b->best, n_outputs, b->model->shape.vocabulary, BEST_LOGITS, b->err))
+        !model_read_best(b->model, &b->sampler, b->best, NULL, n_outputs, b->err))
         return false;
     model_commit(b->model, s, n_guesses - 1);
     return true;

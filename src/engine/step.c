@@ -15,6 +15,7 @@ typedef struct {
     share shares[MAX_ACTIVE_JOBS];
     token_tree trees[MAX_ACTIVE_JOBS];
     int32_t outputs[MAX_PASS_ROWS];
+    planned_draw draws[MAX_PASS_ROWS];
     int n_jobs, n_rows, n_outputs, n_prompt_rows;
 } plan;
 
@@ -98,8 +99,12 @@ static void grow_trees(engine *e, plan *p) {
         if (s->guessing) add_guesses(e, s->job, tree, limits_for(p, i));
         p->n_rows += tree->n_guesses;
         s->first_row = row, s->first_output = p->n_outputs;
-        for (int node = 0; s->has_logits && node <= tree->n_guesses; node++)
+        planned_draw *draws = p->draws + s->first_output;
+        for (int node = 0; s->has_logits && node <= tree->n_guesses; node++) {
+            size_t length = node ? draws[tree->parents[node - 1] + 1].length + 1 : s->job->tokens.count;
+            draws[node] = (planned_draw){&s->job->options.sampling, length};
             p->outputs[p->n_outputs++] = row + tree->n_sure - 1 + node;
+        }
         row += tree->n_sure + tree->n_guesses;
     }
 }
@@ -200,8 +205,7 @@ static bool compute(engine *e, plan *p, weft_error *err) {
     span_end(drafting, "draft", 0);
     double start = clock_seconds();
 
-    if (!forward(e, p, err) ||
-        !model_read_top(e->model, *e->best, p->n_outputs, e->model->shape.vocabulary, BEST_LOGITS, err))
+    if (!forward(e, p, err) || !model_read_best(e->model, &e->sampler, e->best, p->draws, p->n_outputs, err))
         return false;
     learn_times(e, p, clock_seconds() - start);
     return true;

@@ -91,7 +91,7 @@ typedef struct {
     buffer *outputs, *commit;
     buffer *residual, *normed, *rounded, *angles;
     buffer *products[MAX_PRODUCTS], *mixed; /* a block's first products, and the input of its last */
-    buffer *expert_work, *logits, *top;
+    buffer *expert_work, *logits, *top, *tail_requests;
     /* What passes between layers, and what a block adds to. Both are `residual`, unless that has streams. */
     buffer *streams, *update;
     buffer *mixing, *pooling[2 * N_POOLS];

@@ -22,6 +22,16 @@ typedef struct {
     int context, n_states, spare_pages, n_cached;
 } division;
 
+/* Few passes use all of the buffers, so they count only where there is a limit to keep, or the memory is to be filled.
+ */
+static uint64_t fixed_bytes(model *const *models, int count, bool filling) {
+    uint64_t sum = WORKING_BYTES;
+    for (model *const *m = models; m < models + count; m++)
+        sum += (*m)->weight_bytes - (*m)->host_share.bytes +
+               (filling || models[0]->memory_limited ? (*m)->buffer_bytes : 0);
+    return sum;
+}
+
 /* Beyond the context's own: room for guesses at its end, and for one page that is copied. */
 static int pages_for(int context) { return CEIL_DIV(context + MAX_GUESSES, PAGE_TOKENS) + 1; }
 
@@ -58,14 +68,10 @@ static void set_aside_spare(division *d, const model_options *options) {
 /* Decides whether to cache experts, and how many. What is fixed then includes the cache in place of them all. */
 static void set_aside_cache(division *d, const model_options *options) {
     const model *m = d->models[0];
-    uint64_t buffers = 0, smallest = FEWEST_CACHED * m->expert_bytes;
-    for (int i = 0; i < d->count; i++) buffers += d->models[i]->buffer_bytes;
-    /* Few passes use all of the buffers, so they count only where there is a limit to keep or a cache to fill. */
-    bool counted = m->memory_limited && m->backend->lazy_memory;
-    if (counted) d->fixed += buffers;
+    uint64_t smallest = FEWEST_CACHED * m->expert_bytes;
     int context = options->context ? d->context : MIN(d->context, USEFUL_CONTEXT);
     if (!m->may_cache_experts || m->routed_bytes <= smallest || needed(d, context, d->n_states) <= d->available) return;
-    d->fixed = d->fixed - m->routed_bytes + smallest + (counted ? 0 : buffers);
+    d->fixed = fixed_bytes(d->models, d->count, true) - m->routed_bytes + smallest;
     uint64_t room = d->available - MIN(d->available, needed(d, context, d->n_states) + options->spare_bytes);
     uint64_t more = (room - room / CONTEXT_SHARE) / m->expert_bytes;
     d->n_cached = FEWEST_CACHED + (int)more;
@@ -98,8 +104,6 @@ static bool divide(division *d, const model_options *options, weft_error *err) {
     return true;
 }
 
-static uint64_t resident_bytes(const model *m) { return m->weight_bytes - m->host_share.bytes; }
-
 /* Gives the host the routed experts, or else the other large matrices, of the last layers, until it has `wanted` bytes.
  * Returns the number of those layers. */
 static int leave_with_host(model *m, unsigned routed, uint64_t wanted) {
@@ -118,7 +122,7 @@ static int leave_with_host(model *m, unsigned routed, uint64_t wanted) {
 
 static bool split_if_needed(model *m, const model_options *options, weft_error *err) {
     backend *card = m->backend, *host = card->host;
-    division d = {&m, 1, .fixed = m->weight_bytes + m->buffer_bytes + WORKING_BYTES};
+    division d = {&m, 1, .fixed = fixed_bytes(&m, 1, true)};
     uint64_t all = needed(&d, options->context > 0 ? options->context : USEFUL_CONTEXT,
                           options->sequences ? options->sequences : FEWEST_STATES);
     if (all <= m->memory_before) return true;
@@ -136,7 +140,7 @@ static bool split_if_needed(model *m, const model_options *options, weft_error *
 bool load_check_memory(loader *l, const model_options *options) {
     model *m = l->model;
     return (!options->may_split || !m->backend->host || split_if_needed(m, options, l->err)) &&
-           divide(&(division){&m, 1, m->memory_before, .fixed = resident_bytes(m) + WORKING_BYTES}, options, l->err);
+           divide(&(division){&m, 1, m->memory_before, .fixed = fixed_bytes(&m, 1, false)}, options, l->err);
 }
 
 static void close_pool(backend *device, page_pool *pool) {
@@ -167,9 +171,8 @@ static bool open_cache(model *m, int n_slots, weft_error *err) {
 
 bool model_open_context(model *const *models, int count, const model_options *options, weft_error *err) {
     backend *device = models[0]->backend;
-    division d = {models, count, models[0]->memory_before, .fixed = WORKING_BYTES};
+    division d = {models, count, models[0]->memory_before, .fixed = fixed_bytes(models, count, false)};
     for (int i = 0; i < count; i++) {
-        d.fixed += resident_bytes(models[i]) + (device->lazy_memory ? 0 : models[i]->buffer_bytes);
         close_pool(device, &models[i]->pools.pages), close_pool(device, &models[i]->pools.states);
         device->release(device, models[i]->scratch.batch.pages);
         models[i]->scratch.batch.pages = NULL;

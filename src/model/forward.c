@@ -1,5 +1,4 @@
-/* The forward pass and the commit, which only enqueue, and the calls that wait for a pass's results. */
-#include "base/half.h"
+/* The forward pass and the commit, which only enqueue. */
 #include "model/family.h"
 
 #include <assert.h>
@@ -123,61 +122,6 @@ bool model_forward(model *m, const pass *p, weft_error *err) {
     if (p->residual_out) device->copy(device, &(op_copy){p->residual_out, s->streams, residual_bytes});
     if (p->n_outputs) model_run_head(m, p->n_outputs);
     return true;
-}
-
-bool model_read_logits(model *m, float *out, int first, int count, weft_error *err) {
-    uint64_t row = (uint64_t)m->shape.vocabulary * sizeof *out;
-    return m->backend->read(m->backend, out, buffer_at(m->scratch.logits, (uint64_t)first * row), (uint64_t)count * row,
-                            err) &&
-           (!count || !isnan(out[0]) ||
-            FAIL(err, WEFT_ERR_FORMAT, "%s: the logits are NaN; the weights are damaged", m->source->name));
-}
-
-bool model_read_top(model *m, candidate *out, int n_rows, int cols, int count, weft_error *err) {
-    backend *device = m->backend;
-    const scratch *s = &m->scratch;
-    int found = MIN(count, cols), all = n_rows * found;
-    uint32_t both[2 * MAX_PASS_ROWS * BEST_LOGITS]; /* the places, then the values */
-    device->top(device,
-                &(op_top){s->logits, n_rows, cols, found, s->top, buffer_at(s->top, sizeof *both * (uint64_t)all)});
-    if (!device->read(device, both, s->top, 2 * sizeof *both * (uint64_t)all, err)) return false;
-    for (int row = 0; row < n_rows; row++)
-        for (int i = 0, at = row * found; i < count; i++, at++)
-            *out++ =
-                i < found ? (candidate){float_from_bits(both[all + at]), (int32_t)both[at]} : (candidate){-INFINITY, 0};
-    return true;
-}
-
-static bool read_tail(backend *device, const op_tail *op, logit_tail *all, weft_error *err) {
-    logit_tail parts[TAIL_PARTS];
-    device->tail(device, op);
-    if (!device->read(device, parts, op->out, sizeof parts, err)) return false;
-    *all = parts[0];
-    for (int i = 1; i < TAIL_PARTS; i++)
-        *all = (logit_tail){all->mass + parts[i].mass, fmaxf(all->luckiest, parts[i].luckiest)};
-    return true;
-}
-
-int32_t model_sample(model *m, sampler *s, const sampling *how, int output, const candidate best[BEST_LOGITS],
-                     const token_list *history, size_t n_prompt, weft_error *err) {
-    int32_t token = sampler_choose_among(s, how, best, BEST_LOGITS, NULL, history->ids, history->count, n_prompt);
-    if (token < 0 && how->temperature > 0) {
-        logit_tail tail;
-        op_tail op = {buffer_at(m->scratch.logits, sizeof(float) * (uint64_t)output * (uint64_t)m->shape.vocabulary),
-                      m->scratch.top,
-                      s->n_tokens,
-                      best[BEST_LOGITS - 1].score,
-                      how->temperature,
-                      sampler_noise_key(how, history->count)};
-        if (!read_tail(m->backend, &op, &tail, err)) return -1;
-        token = sampler_choose_among(s, how, best, BEST_LOGITS, &tail, history->ids, history->count, n_prompt);
-    }
-    if (token >= 0) return token;
-    if (!m->logits && !(m->logits = arena_alloc(&m->memory, (size_t)m->shape.vocabulary, sizeof *m->logits)))
-        return FAIL_MEMORY(err), -1;
-    return model_read_logits(m, m->logits, output, 1, err)
-               ? sampler_choose(s, how, m->logits, history->ids, history->count, n_prompt)
-               : -1;
 }
 
 uint64_t model_pass_bytes(const model *m, int n_rows, int depth) {

@@ -83,7 +83,10 @@ static void allocate_scratch(loader *l) {
         s->expert_work = load_allocate(l, expert_work_bytes(shape->n_experts, shape->n_chosen, shape->hidden,
                                                             MAX(shape->expert_width, shape->shared_expert_width)));
     s->logits = allocate_rows(l, sizeof(float) * (uint64_t)m->shape.vocabulary);
-    s->top = allocate_rows(l, sizeof(candidate) * BEST_LOGITS);
+    size_t top_bytes = sizeof(candidate) * BEST_LOGITS + sizeof(logit_tail) * TAIL_PARTS;
+    s->top = allocate_rows(l, top_bytes);
+    s->tail_requests = allocate_rows(l, sizeof(tail_request));
+    if (!(m->outputs.top = arena_alloc(&m->memory, MAX_PASS_ROWS, top_bytes))) load_fail_memory(l);
     m->frequencies = load_values(l, shape->frequencies, sizeof shape->frequencies);
 }
 

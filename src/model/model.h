@@ -25,6 +25,14 @@ typedef struct {
     uint64_t bytes;
 } host_share;
 
+/* What the host has of the last pass's logits. */
+typedef struct {
+    int count;
+    char *top;                         /* a copy of scratch.top */
+    tail_request tails[MAX_PASS_ROWS]; /* those that it holds */
+    float *row;
+} host_outputs;
+
 struct model {
     const struct family *family;
     model_shape shape;
@@ -54,7 +62,7 @@ struct model {
     sequence_pools pools;
     uint64_t n_passes;
     scratch scratch;
-    float *logits; /* one row, on the host */
+    host_outputs outputs;
 
     /* What was loaded, for conversion. */
     bytes matrices;                                                    /* stored_matrix, in the order of use */
@@ -144,7 +152,18 @@ bool model_read_logits(model *m, float *out, int first, int count, weft_error *e
  * BEST_LOGITS. Where a row is too short, scores are -inf. */
 bool model_read_top(model *m, candidate *out, int n_rows, int cols, int count, weft_error *err);
 
-/* As sampler_choose, for an output of the last pass whose best logits these are. Fetches the others only if they
+/* How an output will be sampled, if it is. */
+typedef struct {
+    const sampling *how;
+    size_t length; /* of the history */
+} planned_draw;
+
+/* The same for the outputs of the last pass. Given their `draws`, a card sends in this one wait what sampling them is
+ * likely to need. */
+bool model_read_best(model *m, const sampler *s, candidate (*out)[BEST_LOGITS], const planned_draw *draws, int count,
+                     weft_error *err);
+
+/* As sampler_choose, for an output to which model_read_best gave these. Fetches the others only if they
  * matter. -1 on failure. */
 int32_t model_sample(model *m, sampler *s, const sampling *how, int output, const candidate best[BEST_LOGITS],
                      const token_list *history, size_t n_prompt, weft_error *err);

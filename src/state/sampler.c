@@ -27,6 +27,11 @@ void sampler_free(sampler *s) {
     *s = (sampler){0};
 }
 
+static bool has_top_p(const sampling *how) { return how->top_p > 0 && how->top_p < 1; }
+
+/* Whether a token's chance depends on its rank. */
+static bool cuts_by_rank(const sampling *how) { return how->top_k || has_top_p(how); }
+
 static bool has_penalties(const sampling *how) {
     return (how->repetition_penalty > 0 && how->repetition_penalty != 1) || how->presence_penalty != 0 ||
            how->frequency_penalty != 0;
@@ -91,7 +96,7 @@ static int keep_likeliest(const sampling *how, candidate *list, int count) {
         list += count - take_best(list, count, how->top_k, INFINITY);
         count = how->top_k;
     }
-    if (!(how->top_p > 0 && how->top_p < 1)) return count;
+    if (!has_top_p(how)) return count;
     double total = 0;
     for (int i = 0; i < count; i++) total += expf(list[i].score);
     return take_best(list, count, count, total * how->top_p);
@@ -156,8 +161,8 @@ static void penalize_listed(sampler *s, const sampling *how, candidate *list, in
 static int32_t draw_beside_tail(const sampling *how, const candidate *list, int count, int n_ranked, float bar,
                                 logit_tail tail, bool tail_is_whole, size_t length) {
     const double slack = 0.003;
-    int surely_kept = n_ranked, maybe_kept = count;
-    if (how->top_p > 0 && how->top_p < 1) {
+    int surely_kept = cuts_by_rank(how) ? n_ranked : count, maybe_kept = count;
+    if (has_top_p(how)) {
         double ranked = 0, rest = tail.mass * exp((double)bar), sum = 0;
         for (int i = 0; i < count; i++) *(i < n_ranked ? &ranked : &rest) += expf(list[i].score);
         double least = (ranked + tail_is_whole * rest) * how->top_p * (1 - slack),
@@ -184,6 +189,9 @@ int32_t sampler_choose_among(sampler *s, const sampling *how, const candidate *b
     int n = 0, n_ranked = 0;
     for (int i = 0; i < count; i++)
         if (best[i].token < s->n_tokens && best[i].score > bar) list[n++] = best[i];
+    logit_tail rest = tail ? *tail : empty_tail();
+    if (rest.token >= 0 && !cuts_by_rank(how))
+        list[n++] = (candidate){rest.logit, rest.token}, rest.luckiest = rest.runner_up;
     penalize_listed(s, how, list, n, history, length, n_prompt);
     qsort(list, (size_t)n, sizeof *list, by_rank);
     while (n_ranked < n && list[n_ranked].score > bar) n_ranked++;
@@ -193,7 +201,7 @@ int32_t sampler_choose_among(sampler *s, const sampling *how, const candidate *b
     for (int i = 0; i < n; i++) list[i].score = (list[i].score - first.score) / how->temperature;
     if (how->top_k && how->top_k <= n_ranked) return draw(how, list, n, length);
     return !tail ? -1
-                 : draw_beside_tail(how, list, n, n_ranked, (bar - first.score) / how->temperature, *tail,
+                 : draw_beside_tail(how, list, n, n_ranked, (bar - first.score) / how->temperature, rest,
                                     !how->top_k && !has_penalties(how), length);
 }
 

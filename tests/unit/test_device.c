@@ -142,8 +142,8 @@ static void a_tail_spares_reading_the_row_and_changes_no_token(void **state) {
     sampler s;
     assert_true(sampler_init(&s, VOCABULARY - PADDING, NULL));
     uint64_t seed = 9;
-    int n_read = 0;
-    m->logits = arena_alloc(&m->memory, VOCABULARY, sizeof *m->logits);
+    int n_read = 0, n_plain = 0, n_plain_read = 0;
+    float *row = m->outputs.row = arena_alloc(&m->memory, VOCABULARY, sizeof *row);
     for (int trial = 0; trial < TRIALS; trial++) {
         float logits[2][VOCABULARY], spread = 1 + (float)below(&seed, 5);
         int32_t history[HISTORY];
@@ -155,13 +155,17 @@ static void a_tail_spares_reading_the_row_and_changes_no_token(void **state) {
                         below(&seed, 4) ? 0 : 0.01f, below(&seed, 4) ? 0 : 70};
         if (!below(&seed, 3)) how.repetition_penalty = 1.3f, how.presence_penalty = 2;
         m->backend->write(m->backend, m->scratch.logits, logits, sizeof logits);
-        assert_true(model_read_top(m, *best, 2, VOCABULARY, BEST_LOGITS, NULL));
-        *m->logits = NAN;
+        m->backend->distant = trial % 3; /* so the tail is found late, early, or early for another position */
+        planned_draw draws[] = {{&how, HISTORY}, {&how, HISTORY + trial % 3 / 2}};
+        assert_true(model_read_best(m, &s, best, draws, 2, NULL));
+        *row = NAN;
         int32_t token = model_sample(m, &s, &how, 1, best[1], &(token_list){history, HISTORY}, HISTORY / 2, NULL);
-        n_read += !isnan(*m->logits);
+        n_read += !isnan(*row);
+        if (!how.top_k && how.top_p == 0) n_plain++, n_plain_read += !isnan(*row);
         assert_int_equal(token, sampler_choose(&s, &how, logits[1], history, HISTORY, HISTORY / 2));
     }
     assert_true(n_read > 0 && n_read < TRIALS / 5);
+    assert_true(n_plain_read < n_plain / 100); /* even where the token is none of the best */
     sampler_free(&s);
     random_model_close(&r);
 }

@@ -149,6 +149,30 @@ static void a_twin_guesses_right_at_any_temperature(void **state) {
     }
 }
 
+static bool (*plain_read)(backend *b, void *data, buffer *from, uint64_t size, weft_error *err);
+static size_t n_target_reads;
+static const buffer *drafts;
+
+static bool counted_read(backend *b, void *data, buffer *from, uint64_t size, weft_error *err) {
+    n_target_reads += size && from != drafts;
+    return plain_read(b, data, from, size, err);
+}
+
+static void a_card_is_read_once_for_each_pass(void **state) {
+    (void)state;
+    rig r;
+    rig_open(&r, configs[0], TWIN, 16);
+    backend *b = r.target.model->backend;
+    plain_read = b->read, drafts = r.guesses.drafter->model->scratch.top;
+    b->read = counted_read, b->distant = true;
+    request q = make_request(5, 30, 200, 0.5f);
+    serve(r.engine, &q, 1);
+    assert_true(q.last.decoded > 2 * q.last.decode_passes);
+    assert_true(n_target_reads <= q.last.decode_passes + 5); /* the prompt's pass, and near ties */
+    assert_plain_decoding_agrees(&r, &q);
+    rig_close(&r);
+}
+
 static void a_reply_ends_inside_an_accepted_path(void **state) {
     (void)state;
     for (size_t config = 0; config < COUNT_OF(configs); config += 2) {
@@ -235,6 +259,7 @@ int main(void) {
         cmocka_unit_test(no_source_changes_a_token),
         cmocka_unit_test(nor_does_one_with_latent_attention),
         cmocka_unit_test(a_twin_guesses_right_at_any_temperature),
+        cmocka_unit_test(a_card_is_read_once_for_each_pass),
         cmocka_unit_test(a_reply_ends_inside_an_accepted_path),
         cmocka_unit_test(a_drafter_keeps_its_state_between_turns),
         cmocka_unit_test(the_planner_guesses_only_while_it_pays),

@@ -21,23 +21,30 @@ static void top_row(const void *job, int row, int thread) {
 
 void cpu_top(backend *b, const op_top *op) { cpu_run(b, top_row, op, op->n_rows); }
 
-static void tail_part(const void *job, int part, int thread) {
+static void tail_part(const void *job, int item, int thread) {
     (void)thread;
     const op_tail *op = ((const cpu_job *)job)->op;
-    int each = CEIL_DIV(op->cols, TAIL_PARTS);
+    const op_top *largest = &op->largest;
+    int row = item / TAIL_PARTS, part = item % TAIL_PARTS, each = CEIL_DIV(op->n_tokens, TAIL_PARTS);
+    tail_request wanted = ((const tail_request *)op->requests)[row];
+    if (wanted.temperature == 0) return;
+    const float *logits = row_in(largest->in, row, largest->cols);
+    float bar = row_in(largest->values, row, largest->count)[largest->count - 1];
+    logit_tail all = empty_tail();
     double mass = 0;
-    float luckiest = -NOISE_RANGE;
-    for (int token = part * each; token < MIN((part + 1) * each, op->cols); token++) {
-        float score = (row_in(op->logits, 0, op->cols)[token] - op->bar) / op->temperature;
+    for (int token = part * each; token < MIN((part + 1) * each, op->n_tokens); token++) {
+        float score = (logits[token] - bar) / wanted.temperature;
         if (!(score <= 0 && score > -2 * NOISE_RANGE)) continue;
-        uint32_t bits = noise_bits(op->key, token);
+        uint32_t bits = noise_bits(wanted.key, token);
         mass += expf(score);
-        if (score + noise_ceiling(bits) > luckiest) luckiest = fmaxf(luckiest, score + rough_noise(bits));
+        if (score + noise_ceiling(bits) > all.runner_up)
+            all = join_tails(all, (logit_tail){0, score + rough_noise(bits), -NOISE_RANGE, token, logits[token]});
     }
-    ((logit_tail *)op->out)[part] = (logit_tail){(float)mass, luckiest};
+    all.mass = (float)mass;
+    ((logit_tail *)op->out)[item] = all;
 }
 
-void cpu_tail(backend *b, const op_tail *op) { cpu_run(b, tail_part, op, TAIL_PARTS); }
+void cpu_tail(backend *b, const op_tail *op) { cpu_run(b, tail_part, op, op->largest.n_rows * TAIL_PARTS); }
 
 static int32_t *shortlist_of(const cpu *c, int row) { return (int32_t *)c->shared_scratch + row * REFINED_LOGITS; }
 

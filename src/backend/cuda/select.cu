@@ -8,7 +8,8 @@ DEVICE uint64_t rank_key(float value, int place) { return (uint64_t)rank_of(valu
 
 struct ranking {
     op_top op;
-    uint64_t *leaders; /* [row][TOP_THREADS]: the best key among the places with each remainder */
+    uint64_t
+        *leaders; /* [row][TOP_THREADS]: the best key among the places with each remainder; NULL if there is only one */
 };
 
 static __global__ void __launch_bounds__(TOP_THREADS) find_leaders(ARGUMENT ranking r) {
@@ -47,7 +48,10 @@ static __global__ void __launch_bounds__(TOP_THREADS) top(ARGUMENT ranking r) {
     begin_kernel();
     const op_top &op = r.op;
     const float *row = row_in(op.in, blockIdx.x, op.cols);
-    uint64_t leader = r.leaders[blockIdx.x * TOP_THREADS + threadIdx.x], bar = bar_for(leader, op.count);
+    uint64_t leader = r.leaders               ? r.leaders[blockIdx.x * TOP_THREADS + threadIdx.x]
+                      : threadIdx.x < op.cols ? rank_key(row[threadIdx.x], threadIdx.x)
+                                              : 0;
+    uint64_t bar = bar_for(leader, op.count);
     if (leader >= bar) remainders[atomicAdd(&n_leaders, 1)] = threadIdx.x;
     int stride = TOP_THREADS / op.count;
     for (int found = MOST_CONTENDERS + 1; found > MOST_CONTENDERS; bar = ranked[op.count - 1]) {
@@ -89,28 +93,45 @@ struct top_scratch {
 };
 
 void cuda_top(backend *b, const op_top *op) {
-    ranking r = {*op, (uint64_t *)gpu_scratch((gpu *)b, sizeof(top_scratch))};
-    launch(b, find_leaders, dim3(TOP_THREADS / WARP, op->n_rows), TOP_THREADS, r);
+    ranking r = {*op, op->cols > TOP_THREADS ? (uint64_t *)gpu_scratch((gpu *)b, sizeof(top_scratch)) : NULL};
+    if (r.leaders) launch(b, find_leaders, dim3(TOP_THREADS / WARP, op->n_rows), TOP_THREADS, r);
     launch(b, top, op->n_rows, TOP_THREADS, r);
+}
+
+DEVICE logit_tail warp_tail(logit_tail t) {
+    UNROLL for (int distance = WARP / 2; distance; distance /= 2) {
+        auto other = [&](auto x) { return __shfl_xor_sync(ALL_LANES, x, distance); };
+        t = join_tails(t, {other(t.mass), other(t.luckiest), other(t.runner_up), other(t.token), other(t.logit)});
+    }
+    return t;
 }
 
 static __global__ void __launch_bounds__(TOP_THREADS) tail(ARGUMENT op_tail op) {
     __shared__ logit_tail parts[TOP_THREADS / WARP];
     begin_kernel();
-    logit_tail own = {0, -NOISE_RANGE};
+    int row = blockIdx.y;
+    tail_request wanted = ((const tail_request *)op.requests)[row];
+    if (wanted.temperature == 0) return;
+    const float *logits = row_in(op.largest.in, row, op.largest.cols);
+    float bar = row_in(op.largest.values, row, op.largest.count)[op.largest.count - 1];
+    logit_tail own = empty_tail();
 #pragma unroll 4
-    for (int token = blockIdx.x * TOP_THREADS + threadIdx.x; token < op.cols; token += TAIL_PARTS * TOP_THREADS) {
-        float score = (floats_in(op.logits)[token] - op.bar) / op.temperature;
+    for (int token = blockIdx.x * TOP_THREADS + threadIdx.x; token < op.n_tokens; token += TAIL_PARTS * TOP_THREADS) {
+        float logit = logits[token], score = (logit - bar) / wanted.temperature;
         if (score <= 0)
-            own = {own.mass + expf(score), fmaxf(own.luckiest, score + rough_noise(noise_bits(op.key, token)))};
+            own = join_tails(
+                own, {expf(score), score + rough_noise(noise_bits(wanted.key, token)), -NOISE_RANGE, token, logit});
     }
-    parts[warp_number()] = {warp_sum(own.mass), warp_largest(own.luckiest)};
+    own = warp_tail(own);
+    if (!lane_number()) parts[warp_number()] = own;
     __syncthreads();
-    own = {warp_sum(parts[lane_number()].mass), warp_largest(parts[lane_number()].luckiest)};
-    if (!threadIdx.x) ((logit_tail *)op.out)[blockIdx.x] = own;
+    own = warp_tail(parts[lane_number()]);
+    if (!threadIdx.x) ((logit_tail *)op.out)[row * TAIL_PARTS + blockIdx.x] = own;
 }
 
-void cuda_tail(backend *b, const op_tail *op) { launch(b, tail, TAIL_PARTS, TOP_THREADS, *op); }
+void cuda_tail(backend *b, const op_tail *op) {
+    launch(b, tail, dim3(TAIL_PARTS, op->largest.n_rows), TOP_THREADS, *op);
+}
 
 struct refinement {
     op_refine op;
