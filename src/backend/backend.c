@@ -14,6 +14,12 @@ backend *cuda_open(weft_error *err) {
 }
 #endif
 
+/* A device that has failed allocates nothing either, and knows better why. */
+bool backend_fail_memory(backend *b, weft_error *err) {
+    return b->read(b, NULL, NULL, 0, err) &&
+           FAIL(err, WEFT_ERR_MEMORY, "out of %s; close other programs or use a smaller model", memory_name(b));
+}
+
 bool backend_check_name(const char *device, weft_error *err) {
     return !device || !strcmp(device, "auto") || !strcmp(device, "cpu") || !strcmp(device, "cuda") ||
            FAIL(err, WEFT_ERR_ARGUMENT, "unknown device '%s'; use auto, cpu or cuda", device);

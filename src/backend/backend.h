@@ -67,6 +67,12 @@ struct backend {
 #undef DECLARE_OP
 };
 
+/* For messages. */
+static inline const char *memory_name(const backend *b) { return b->distant ? "card memory" : "memory"; }
+
+/* Says why `allocate` or `place` failed. Returns false. */
+bool backend_fail_memory(backend *b, weft_error *err);
+
 /* Accepts the next function's names, "auto" and NULL. */
 bool backend_check_name(const char *device, weft_error *err);
 

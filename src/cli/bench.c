@@ -185,7 +185,7 @@ static bool survey_matrices(bench *b) {
     }
     assert(b->largest); /* every layer's attention reads the residual */
     b->products = m->backend->allocate(m->backend, sizeof(float) * MAX_SIZE * (uint64_t)b->largest->matrix->rows);
-    return b->products || FAIL_MEMORY(b->err);
+    return b->products || backend_fail_memory(m->backend, b->err);
 }
 
 static bool set_up(bench *b, int depth) {
@@ -199,7 +199,8 @@ static bool set_up(bench *b, int depth) {
                     m->context);
     b->ballast_bytes = PIECE * MAX(1, MIN(PIECES, device->available_memory(device) / 4 / PIECE));
     b->ballast = device->allocate(device, b->ballast_bytes);
-    float *noise = b->ballast ? malloc(PIECE) : NULL;
+    if (!b->ballast) return backend_fail_memory(device, b->err);
+    float *noise = malloc(PIECE);
     if (!noise) return FAIL_MEMORY(b->err);
     for (size_t i = 0; i < PIECE / sizeof *noise; i++) noise[i] = random_float(&b->seed);
     for (uint64_t at = 0; at < b->ballast_bytes; at += PIECE)

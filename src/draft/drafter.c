@@ -20,7 +20,7 @@ static bool allocate_taps(drafter *d, weft_error *err) {
     if (!d->taps.count) return true;
     d->taps.out = device->allocate(device, MAX_PASS_ROWS * tap_bytes(d));
     return d->taps.out ? page_pool_init(&d->waiting, device, MAX_WAITING * tap_bytes(d), WAITING_SLOTS, err)
-                       : FAIL_MEMORY(err);
+                       : backend_fail_memory(device, err);
 }
 
 drafter *drafter_load(model *target, const drafter_files *files, const model_options *options, weft_error *err) {

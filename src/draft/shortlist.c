@@ -19,7 +19,8 @@ bool shortlist_attach(shortlist *s, model *drafter, const projection *head, bool
     s->list->data = device->allocate(device, weight_matrix_bytes(whole.type, n_common + SHORTLIST_RING, whole.cols));
     s->newcomers = device->allocate(device, sizeof s->ring);
     s->listed = arena_alloc(&drafter->memory, (size_t)whole.rows, sizeof *s->listed);
-    if (!s->list->data || !s->newcomers || !s->listed) return FAIL_MEMORY(err);
+    if (!s->list->data || !s->newcomers) return backend_fail_memory(device, err);
+    if (!s->listed) return FAIL_MEMORY(err);
     device->copy(device, &(op_copy){s->list->data, whole.data, weight_matrix_bytes(whole.type, n_common, whole.cols)});
     return true;
 }

@@ -194,7 +194,7 @@ static bool forward(engine *e, const plan *p, weft_error *err) {
     char *to = (char *)s->job->options.activations + (uint64_t)s->job->sequence.length * row;
     e->watched = (taps){work.taps, 1, {s->job->options.layer}, out};
     work.taps = &e->watched;
-    return (out || FAIL_MEMORY(err)) && model_forward(e->model, &work, err) &&
+    return (out || backend_fail_memory(device, err)) && model_forward(e->model, &work, err) &&
            device->read(device, to, buffer_at(out, (uint64_t)s->first_row * row), (uint64_t)s->job->rows * row, err);
 }
 

@@ -89,16 +89,16 @@ static bool divide(division *d, const model_options *options, weft_error *err) {
     set_aside_cache(d, options);
     int fits = longest_context(d, d->available);
     if (!fits)
-        return FAIL(err, WEFT_ERR_MEMORY, "it needs %s of memory and %s is %s, or use %s",
-                    human_bytes(needed(d, 1, d->n_states)).text, human_bytes(d->available).text,
+        return FAIL(err, WEFT_ERR_MEMORY, "it needs %s of %s and %s is %s, or use %s",
+                    human_bytes(needed(d, 1, d->n_states)).text, memory_name(m->backend),
+                    human_bytes(d->available).text,
                     m->memory_limited ? "the limit; raise --memory" : "available; close other programs",
                     d->count > 1                  ? "--draft lookup"
                     : strcmp(m->quant, "q4") != 0 ? "a smaller model or q4"
                                                   : "a smaller model");
     if (options->context > fits)
-        return FAIL(err, WEFT_ERR_MEMORY,
-                    "the %s of available memory holds a context of %d tokens, not %d; ask for less",
-                    human_bytes(d->available).text, fits, options->context);
+        return FAIL(err, WEFT_ERR_MEMORY, "the %s of available %s holds a context of %d tokens, not %d; ask for less",
+                    human_bytes(d->available).text, memory_name(m->backend), fits, options->context);
     d->context = options->provisional ? MIN(m->shape.max_context, PROVISIONAL_CONTEXT) : fits;
     if (!options->sequences && !options->provisional) set_aside_spare(d, options);
     return true;
@@ -156,7 +156,7 @@ static bool open_pools(model *m, const division *d, weft_error *err) {
     m->context = MIN(d->context, m->shape.max_context);
     m->scratch.batch.pages =
         device->allocate(device, sizeof(int32_t) * MAX_PASS_ROWS * (uint64_t)pages_for(m->context));
-    return (m->scratch.batch.pages || FAIL_MEMORY(err)) &&
+    return (m->scratch.batch.pages || backend_fail_memory(device, err)) &&
            page_pool_init(&p->pages, device, p->pages.page_bytes, pages_for(m->context) + d->spare_pages, err) &&
            (!p->states.page_bytes || page_pool_init(&p->states, device, p->states.page_bytes, d->n_states, err));
 }

@@ -8,10 +8,13 @@
 
 #define LOAD_FAIL CONFIG_FAIL
 
-/* A device that has failed allocates nothing either, and knows better why. */
 void load_fail_memory(loader *l) {
-    backend *device = l->model->backend;
-    if (!l->failed && device->read(device, NULL, NULL, 0, l->err)) (void)FAIL_MEMORY(l->err);
+    if (!l->failed) (void)FAIL_MEMORY(l->err);
+    l->failed = true;
+}
+
+static void fail_device_memory(loader *l) {
+    if (!l->failed) backend_fail_memory(l->model->backend, l->err);
     l->failed = true;
 }
 
@@ -22,7 +25,7 @@ static void remember(loader *l, bytes *list, const void *item, size_t size) {
 
 buffer *load_allocate(loader *l, uint64_t size) {
     buffer *b = l->failed ? NULL : l->model->backend->allocate(l->model->backend, size);
-    if (!b) load_fail_memory(l);
+    if (!b) fail_device_memory(l);
     l->model->buffer_bytes += size;
     return b;
 }
@@ -335,8 +338,8 @@ void load_place_matrices(loader *l) {
             if (data) make_up(data += -(uintptr_t)data % 64, to, i);
             stored[i].data = data;
         }
-        if (!stored[i].data || !m->backend->place(m->backend, to, stored[i].data, !(stored[i].flags & SPARSE)))
-            load_fail_memory(l);
+        if (!stored[i].data) load_fail_memory(l);
+        else if (!m->backend->place(m->backend, to, stored[i].data, !(stored[i].flags & SPARSE))) fail_device_memory(l);
         else if (!m->random && (const void *)to->data != stored[i].data) /* it was copied */
             system_forget_mapped(stored[i].data, matrix_row_bytes(to) * (uint64_t)to->rows);
     }

@@ -121,7 +121,7 @@ model *model_assemble(const checkpoint *source, const model_recipe *recipe, back
                  .source = source,
                  .random = source->n_tensors == 0};
     m->memory_before = MIN(b->available_memory(b), options->memory ? options->memory : UINT64_MAX);
-    m->memory_limited = m->memory_before == options->memory;
+    m->memory_limited = options->memory && m->memory_before == options->memory;
     m->may_cache_experts = options->may_cache_experts && !m->random && b->cache_experts;
     if (load(m, recipe, options, err) || FAIL_IN(err, "%s", source->name)) return m;
     model_free(m);

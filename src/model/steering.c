@@ -31,7 +31,7 @@ bool model_steer(model *m, int layer, const float *direction, float scale, bool 
     }
     if (!place(m, &s->along, RANK, width, along) || !place(m, &s->back, width, RANK, back) ||
         !(s->back.matrices[0].bias = m->backend->allocate(m->backend, size)))
-        return FAIL_MEMORY(err);
+        return backend_fail_memory(m->backend, err);
     m->backend->write(m->backend, s->back.matrices[0].bias, bias, size);
     s->layer = layer;
     s->mark = (mix64(hash_bytes(back, RANK * size) + (uint64_t)layer) ^ hash_bytes(bias, size)) | 1;

@@ -9,7 +9,7 @@ bool page_pool_init(page_pool *pool, backend *b, uint64_t page_bytes, int n_page
     pool->references = calloc((size_t)n_pages, sizeof *pool->references);
     pool->free_pages = calloc((size_t)n_pages, sizeof *pool->free_pages);
     if (!pool->memory || !pool->references || !pool->free_pages)
-        return FAIL(err, WEFT_ERR_MEMORY, "out of memory for the context; ask for a shorter one");
+        return FAIL(err, WEFT_ERR_MEMORY, "out of %s for the context; ask for a shorter one", memory_name(b));
     for (int page = n_pages - 1; page >= 0; page--) pool->free_pages[pool->n_free++] = page;
     return true;
 }

@@ -103,11 +103,31 @@ static void a_limit_counts_the_buffers_of_a_card(void **state) {
     assert_true(buffers > 10000 && least[0] == least[1]);
 }
 
+static uint64_t no_memory(backend *b) { return (void)b, 0; }
+static buffer *no_buffer(backend *b, uint64_t size) { return (void)b, (void)size, NULL; }
+
+static void a_full_card_is_named(void **state) {
+    (void)state;
+    const char *messages[] = {"of card memory and 0 B is available; close other programs", "out of card memory"};
+    for (size_t i = 0; i < COUNT_OF(messages); i++) {
+        checkpoint source;
+        weft_error err;
+        backend *b = backend_open(TESTED_DEVICE, 1, NULL);
+        b->available_memory = no_memory, b->distant |= tests_the_cpu();
+        if (i) b->allocate = no_buffer;
+        assert_true(!model_load(config_only(&source, configs[0]), b, &(model_options){.random_quant = "q8"}, &err));
+        if (!strstr(err.message, messages[i])) fail_msg("%s", err.message);
+        b->destroy(b);
+        arena_free(&source.memory);
+    }
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(a_dense_model_loses_layers),
         cmocka_unit_test(a_mixture_loses_its_experts_first),
         cmocka_unit_test(a_limit_counts_the_buffers_of_a_card),
+        cmocka_unit_test(a_full_card_is_named),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

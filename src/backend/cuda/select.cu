@@ -8,8 +8,8 @@ DEVICE uint64_t rank_key(float value, int place) { return (uint64_t)rank_of(valu
 
 struct ranking {
     op_top op;
-    uint64_t
-        *leaders; /* [row][TOP_THREADS]: the best key among the places with each remainder; NULL if there is only one */
+    /* [row][TOP_THREADS]: the best key among the places with each remainder. NULL if each has only one. */
+    uint64_t *leaders;
 };
 
 static __global__ void __launch_bounds__(TOP_THREADS) find_leaders(ARGUMENT ranking r) {
