@@ -10,6 +10,7 @@ import jsonschema
 import openai
 import pytest
 import scripted_model
+from openai.lib.streaming.chat import ChatCompletionStreamState
 from serving import MARKERS, scripted_server, tool, user
 
 CONTEXT = 1 << 17
@@ -52,7 +53,7 @@ def claude(server):
 def complete(gpt, streamed, **fields):
     if not streamed:
         return gpt.chat.completions.create(**HI | fields)
-    state = openai.lib.streaming.chat.ChatCompletionStreamState()
+    state = ChatCompletionStreamState()
     for chunk in gpt.chat.completions.create(**HI | fields, stream=True, stream_options={"include_usage": True}):
         state.handle_chunk(chunk)
     return state.current_completion_snapshot

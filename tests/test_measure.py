@@ -114,7 +114,8 @@ def test_shares_of_the_limit(weft, tiny):
     assert result["decode_share"] == pytest.approx(result["decode_gb_s"] / result["roofline_gb_s"], rel=1e-4)
     least_ms = 64 * (products + table) / result["peak_gmac_s"] / 1e6
     assert result["pass_share"]["64"] * result["pass_ms"]["64"] == pytest.approx(least_ms, rel=1e-3)
-    assert os.path.exists("/sys/class/powercap") or result["watts"] is result["joules_per_token"] is None
+    has_meter = result["device"].startswith("cuda") or os.path.exists("/sys/class/powercap")
+    assert has_meter or result["watts"] is result["joules_per_token"] is None
 
 
 @pytest.mark.heavy

@@ -1,6 +1,7 @@
 """`weft run` with one prompt, as a script would call it."""
 
 import json
+import os
 import re
 import signal
 import subprocess
@@ -206,7 +207,7 @@ def test_an_old_driver_is_named_and_passed_over(weft, tiny, tmp_path):
         pytest.skip("built without CUDA")
     driver = b"int cuDriverGetVersion(int *version) { *version = 12020; return 0; }"
     subprocess.run(["cc", "-shared", "-xc", "-", "-o", tmp_path / "libcuda.so.1"], input=driver, check=True)
-    old = {"LD_LIBRARY_PATH": tmp_path}
+    old = {"LD_LIBRARY_PATH": f"{tmp_path}:{os.environ.get('LD_LIBRARY_PATH', '')}".rstrip(":")}
     assert "driver is for CUDA 12.2" in weft.refusal(*call, "--device", "cuda", env=old)
     assert "using the CPU, not the card: the NVIDIA driver" in weft(*call, env=old).stderr
 
