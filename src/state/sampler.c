@@ -186,23 +186,26 @@ int32_t sampler_choose_among(sampler *s, const sampling *how, const candidate *b
     if (lifts || !isfinite(best[0].score)) return -1;
     candidate *list = s->candidates;
     float bar = best[count - 1].score;
-    int n = 0, n_ranked = 0;
+    int n = 0, n_ranked = 0, n_in_reach = 0;
     for (int i = 0; i < count; i++)
         if (best[i].token < s->n_tokens && best[i].score > bar) list[n++] = best[i];
     logit_tail rest = tail ? *tail : empty_tail();
-    if (rest.token >= 0 && !cuts_by_rank(how))
+    if (rest.token >= 0 && rest.logit <= bar && !cuts_by_rank(how))
         list[n++] = (candidate){rest.logit, rest.token}, rest.luckiest = rest.runner_up;
     penalize_listed(s, how, list, n, history, length, n_prompt);
+    candidate first = {bar, -1};
+    for (int i = 0; i < n; i++)
+        if (ranks_before(list[i], first)) first = list[i];
+    if (first.token < 0 || how->temperature == 0) return first.token;
+
+    /* Scaling may make scores equal, so they are ranked after it, as sampler_choose does. */
+    bar = (bar - first.score) / how->temperature;
+    for (int i = 0; i < n; i++) list[i].score = (list[i].score - first.score) / how->temperature;
     qsort(list, (size_t)n, sizeof *list, by_rank);
     while (n_ranked < n && list[n_ranked].score > bar) n_ranked++;
-    if (!n_ranked) return -1;
-    candidate first = list[0];
-    if (how->temperature == 0) return first.token;
-    for (int i = 0; i < n; i++) list[i].score = (list[i].score - first.score) / how->temperature;
-    if (how->top_k && how->top_k <= n_ranked) return draw(how, list, n, length);
-    return !tail ? -1
-                 : draw_beside_tail(how, list, n, n_ranked, (bar - first.score) / how->temperature, rest,
-                                    !how->top_k && !has_penalties(how), length);
+    while (n_in_reach < n && list[n_in_reach].score >= -NOISE_RANGE) n_in_reach++;
+    if (how->top_k && how->top_k <= n_ranked) return draw(how, list, n_in_reach, length);
+    return tail ? draw_beside_tail(how, list, n, n_ranked, bar, rest, !how->top_k && !has_penalties(how), length) : -1;
 }
 
 float sampler_luck(const sampling *how, size_t length, int32_t token) {

@@ -104,6 +104,33 @@ static void the_best_logits_give_the_same_token_or_none(void **state) {
     sampler_free(&s);
 }
 
+/* All of the vocabulary is listed, so the tail is its last token again. */
+static void assert_whole_list_agrees(sampling how, const float logits[N]) {
+    sampler s;
+    candidate ranked[N + 1] = {[N] = {-INFINITY, 0}};
+    assert_true(sampler_init(&s, N, NULL));
+    for (int i = 0; i < N; i++) ranked[i] = (candidate){logits[i], i};
+    qsort(ranked, N, sizeof *ranked, by_score);
+    candidate last = ranked[N - 1];
+    logit_tail tail = {1, 0, -NOISE_RANGE, last.token, last.score};
+    for (how.seed = 0; how.seed < 200; how.seed++) {
+        float row[N];
+        memcpy(row, logits, sizeof row);
+        assert_int_equal(sampler_choose_among(&s, &how, ranked, N + 1, &tail, &last.token, 1, 0),
+                         sampler_choose(&s, &how, row, &last.token, 1, 0));
+    }
+    sampler_free(&s);
+}
+
+static void so_they_do_in_rare_cases(void **state) {
+    (void)state;
+    const float flat[N] = {0}, tied_once_scaled[N] = {3, 0, 1e-8f, -99, -99, -99, -99, -99},
+                out_of_reach[N] = {0, 0, -27, -27, -27, -27, -27, -27};
+    assert_whole_list_agrees((sampling){.temperature = 1, .presence_penalty = 100}, flat);
+    assert_whole_list_agrees((sampling){.temperature = 1, .top_p = 0.93f}, tied_once_scaled);
+    assert_whole_list_agrees((sampling){.temperature = 1, .top_p = 0.5f, .top_k = 4}, out_of_reach);
+}
+
 static void nonsense_is_refused(void **state) {
     (void)state;
     assert_true(sampling_check(&(sampling){0}, NULL));
@@ -118,6 +145,7 @@ int main(void) {
         cmocka_unit_test(filters_keep_the_right_tokens),
         cmocka_unit_test(penalties_count_the_right_tokens),
         cmocka_unit_test(the_best_logits_give_the_same_token_or_none),
+        cmocka_unit_test(so_they_do_in_rare_cases),
         cmocka_unit_test(nonsense_is_refused),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
