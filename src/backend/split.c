@@ -30,7 +30,8 @@ static buffer *make_room(backend *b, backend *where, room *r, uint64_t size) {
     where->release(where, r->memory);
     r->memory = where->allocate(where, size);
     r->size = r->memory ? size : 0;
-    return r->memory ? r->memory : NULL_MEMORY(&b->split->failure);
+    if (!r->memory) backend_fail_memory(where, &b->split->failure);
+    return r->memory;
 }
 
 static buffer *fetch(backend *b, room *r, buffer *from, uint64_t size) {

@@ -13,8 +13,8 @@ void load_fail_memory(loader *l) {
     l->failed = true;
 }
 
-static void fail_device_memory(loader *l) {
-    if (!l->failed) backend_fail_memory(l->model->backend, l->err);
+static void fail_device_memory(loader *l, backend *device) {
+    if (!l->failed) backend_fail_memory(device, l->err);
     l->failed = true;
 }
 
@@ -25,7 +25,7 @@ static void remember(loader *l, bytes *list, const void *item, size_t size) {
 
 buffer *load_allocate(loader *l, uint64_t size) {
     buffer *b = l->failed ? NULL : l->model->backend->allocate(l->model->backend, size);
-    if (!b) fail_device_memory(l);
+    if (!b) fail_device_memory(l, l->model->backend);
     l->model->buffer_bytes += size;
     return b;
 }
@@ -339,7 +339,8 @@ void load_place_matrices(loader *l) {
             stored[i].data = data;
         }
         if (!stored[i].data) load_fail_memory(l);
-        else if (!m->backend->place(m->backend, to, stored[i].data, !(stored[i].flags & SPARSE))) fail_device_memory(l);
+        else if (!m->backend->place(m->backend, to, stored[i].data, !(stored[i].flags & SPARSE)))
+            fail_device_memory(l, to->on_host ? m->backend->host : m->backend);
         else if (!m->random && (const void *)to->data != stored[i].data) /* it was copied */
             system_forget_mapped(stored[i].data, matrix_row_bytes(to) * (uint64_t)to->rows);
     }

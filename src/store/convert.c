@@ -95,7 +95,7 @@ static bool prepare_calibration(converter *c) {
         tokens += piece->count = MIN(piece->count, (size_t)length);
     }
     c->residual = m->backend->allocate(m->backend, tokens * (uint64_t)residual_width(&m->shape) * sizeof(float));
-    return c->residual || FAIL_MEMORY(c->err);
+    return c->residual || backend_fail_memory(m->backend, c->err);
 }
 
 static watched_inputs *find_watched(converter *c, const projection *p) {
