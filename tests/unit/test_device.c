@@ -36,7 +36,12 @@ static double distance(const float *a, const float *b, size_t count) {
 #define assert_near(a, b, count, bound, what)                                                                          \
     if (!(distance(a, b, count) <= (bound))) fail_msg("%s: %g apart", what, distance(a, b, count))
 
-enum { ROWS = 150, MOST_COLS = 2304, TOKENS = 139, CHOSEN = 40 };
+enum { ROWS = 150, TOKENS = 139, CHOSEN = 40 };
+#ifdef WEFT_SANITIZED
+enum { MOST_COLS = 768 }; /* still several tiles */
+#else
+enum { MOST_COLS = 2304 };
+#endif
 
 typedef struct {
     float product[TOKENS * ROWS], gated[TOKENS * ROWS], looked_up[CHOSEN * MOST_COLS], gathered[TOKENS * CHOSEN],

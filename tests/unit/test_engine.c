@@ -5,6 +5,11 @@
 #include <pthread.h>
 
 enum { CONTEXT = 400, CLIENTS = 6 };
+#ifdef WEFT_SANITIZED
+enum { CROWD_STRIDE = 2 }; /* through the configs */
+#else
+enum { CROWD_STRIDE = 1 };
+#endif
 
 static const token_list no_end_tokens;
 
@@ -51,7 +56,7 @@ static token_list reply_alone(model *m, client c) {
 /* Together the clients want three times the pages that there are. */
 static void a_crowd_changes_no_reply(void **state) {
     (void)state;
-    for (size_t config = 0; config < COUNT_OF(configs); config++) {
+    for (size_t config = 0; config < COUNT_OF(configs); config += CROWD_STRIDE) {
         random_model r;
         model *m = random_model_open(&r, configs[config], "q4", backend_open(TESTED_DEVICE, 3, NULL), CONTEXT, 3);
         engine *e = plain_engine(m);
