@@ -33,8 +33,7 @@ struct backend {
     int threads;
     tuning tuning;
     float free_rows;   /* roughly, the rows that it can multiply in the time of reading the weights */
-    bool lazy_memory;  /* a buffer costs nothing until it is used */
-    bool distant;      /* a read is a round trip, so what may be needed is best computed before it */
+    bool is_card;      /* so a read is a round trip, and a buffer costs memory even before it is used */
     backend *untraced; /* the table as it was, if backend_traced has wrapped it */
     backend *host;     /* these two are backend_with_host's */
     struct split *split;
@@ -68,7 +67,7 @@ struct backend {
 };
 
 /* For messages. */
-static inline const char *memory_name(const backend *b) { return b->distant ? "card memory" : "memory"; }
+static inline const char *memory_name(const backend *b) { return b->is_card ? "card memory" : "memory"; }
 
 /* Says why `allocate` or `place` failed. Returns false. */
 bool backend_fail_memory(backend *b, weft_error *err);

@@ -206,8 +206,8 @@ static bool set_up(bench *b, int depth) {
     for (uint64_t at = 0; at < b->ballast_bytes; at += PIECE)
         device->write(device, buffer_at(b->ballast, at), noise, PIECE);
     free(noise);
-    if (starts_with(device->name, "cpu")) energy_open_processor(&b->meter, POWERCAP_FOLDER);
-    else energy_open_card(&b->meter, NVML_LIBRARY);
+    if (device->is_card) energy_open_card(&b->meter, NVML_LIBRARY);
+    else energy_open_processor(&b->meter, POWERCAP_FOLDER);
     /* The pass only brings the weights into memory. */
     return survey_matrices(b) && sampler_init(&b->sampler, m->shape.vocabulary, b->err) && restart(b, MAX_SIZE) &&
            run_pass(b, &b->work, MAX_SIZE, 0, MAX_SIZE);

@@ -177,7 +177,7 @@ bool model_open_context(model *const *models, int count, const model_options *op
         device->release(device, models[i]->scratch.batch.pages);
         models[i]->scratch.batch.pages = NULL;
     }
-    if (!device->lazy_memory) {
+    if (device->is_card) {
         uint64_t left = device->available_memory(device);
         d.fixed = MAX(d.available - MIN(d.available, left), models[0]->memory_limited ? d.fixed : 0);
     }

@@ -152,14 +152,14 @@ bool model_read_logits(model *m, float *out, int first, int count, weft_error *e
  * BEST_LOGITS. Where a row is too short, scores are -inf. */
 bool model_read_top(model *m, candidate *out, int n_rows, int cols, int count, weft_error *err);
 
-/* How an output will be sampled, if it is. */
+/* How an output will be sampled. */
 typedef struct {
     const sampling *how;
     size_t length; /* of the history */
 } planned_draw;
 
-/* The same for the outputs of the last pass. Given their `draws`, a card sends in this one wait what sampling them is
- * likely to need. */
+/* As model_read_top, for the outputs of the last pass. Given their `draws`, which may be NULL, a card sends in this one
+ * wait what sampling them is likely to need. */
 bool model_read_best(model *m, const sampler *s, candidate (*out)[BEST_LOGITS], const planned_draw *draws, int count,
                      weft_error *err);
 

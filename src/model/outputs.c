@@ -14,12 +14,16 @@ static op_top top_of(const model *m, int n_rows, int cols, int count) {
 static uint64_t top_bytes(const op_top *top) { return sizeof(candidate) * (uint64_t)(top->n_rows * top->count); }
 static uint64_t tails_bytes(int n_rows) { return sizeof(logit_tail) * TAIL_PARTS * (uint64_t)n_rows; }
 
-static void list_candidates(const model *m, const op_top *top, candidate *out, int count) {
+/* Waits for `top`, and for so many rows' tails after it. */
+static bool read_candidates(model *m, const op_top *top, int n_tails, candidate *out, int count, weft_error *err) {
+    if (!m->backend->read(m->backend, m->outputs.top, top->places, top_bytes(top) + tails_bytes(n_tails), err))
+        return false;
     const int32_t *places = (const int32_t *)m->outputs.top;
     const float *values = (const float *)(places + top->n_rows * top->count);
     for (int row = 0; row < top->n_rows; row++)
         for (int i = 0, at = row * top->count; i < count; i++, at++)
             *out++ = i < top->count ? (candidate){values[at], places[at]} : (candidate){-INFINITY, 0};
+    return true;
 }
 
 bool model_read_logits(model *m, float *out, int first, int count, weft_error *err) {
@@ -33,9 +37,7 @@ bool model_read_logits(model *m, float *out, int first, int count, weft_error *e
 bool model_read_top(model *m, candidate *out, int n_rows, int cols, int count, weft_error *err) {
     op_top top = top_of(m, n_rows, cols, count);
     m->backend->top(m->backend, &top);
-    if (!m->backend->read(m->backend, m->outputs.top, top.places, top_bytes(&top), err)) return false;
-    list_candidates(m, &top, out, count);
-    return true;
+    return read_candidates(m, &top, 0, out, count, err);
 }
 
 /* Of these outputs, as their requests say. */
@@ -55,7 +57,7 @@ bool model_read_best(model *m, const sampler *s, candidate (*out)[BEST_LOGITS], 
     bool any = false;
     m->outputs.count = count;
     for (int i = 0; i < count; i++) {
-        const sampling *how = m->backend->distant && draws ? draws[i].how : NULL;
+        const sampling *how = m->backend->is_card && draws ? draws[i].how : NULL;
         bool likely = how && how->temperature > 0 && (!how->top_k || how->top_k > BEST_LOGITS * 3 / 4);
         m->outputs.tails[i] =
             likely ? (tail_request){sampler_noise_key(how, draws[i].length), how->temperature} : (tail_request){0};
@@ -64,10 +66,7 @@ bool model_read_best(model *m, const sampler *s, candidate (*out)[BEST_LOGITS], 
     op_top top = top_of(m, count, m->shape.vocabulary, BEST_LOGITS);
     m->backend->top(m->backend, &top);
     if (any) sum_tails(m, s, 0, count);
-    if (!m->backend->read(m->backend, m->outputs.top, top.places, top_bytes(&top) + any * tails_bytes(count), err))
-        return false;
-    list_candidates(m, &top, *out, BEST_LOGITS);
-    return true;
+    return read_candidates(m, &top, any ? count : 0, *out, BEST_LOGITS, err);
 }
 
 static bool find_tail(model *m, const sampler *s, int output, tail_request wanted, logit_tail *all, weft_error *err) {

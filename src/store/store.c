@@ -156,7 +156,7 @@ static bool open_model(opened_model *out, const char *name, const weft_load_opti
     /* A wrong choice fails before a download. */
     out->backend = backend_open_tuned(automatic ? "cuda" : options->device, options->threads, automatic ? &why : err);
     bool may_fall_back = automatic && out->backend;
-    if (out->backend && !starts_with(out->backend->name, "cpu") &&
+    if (out->backend && out->backend->is_card &&
         !(out->backend = backend_with_host(out->backend, backend_open_tuned("cpu", options->threads, err), err)))
         return false;
     if ((!out->backend && !(automatic && fall_back_to_cpu(out, &how, &why, err))) ||

@@ -83,7 +83,6 @@ static inline backend *deferred_open(int threads) {
     if (!d) abort();
     d->inner = backend_open(TESTED_DEVICE, threads, NULL);
     d->base = (backend){.destroy = deferred_destroy,
-                        .lazy_memory = true,
                         .allocate = deferred_allocate,
                         .release = deferred_release,
                         .place = deferred_place,

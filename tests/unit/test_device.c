@@ -160,7 +160,7 @@ static void a_tail_spares_reading_the_row_and_changes_no_token(void **state) {
                         below(&seed, 4) ? 0 : 0.01f, below(&seed, 4) ? 0 : 70};
         if (!below(&seed, 3)) how.repetition_penalty = 1.3f, how.presence_penalty = 2;
         m->backend->write(m->backend, m->scratch.logits, logits, sizeof logits);
-        m->backend->distant = trial % 3; /* so the tail is found late, early, or early for another position */
+        m->backend->is_card = trial % 3; /* so the tail is found late, early, or early for another position */
         planned_draw draws[] = {{&how, HISTORY}, {&how, HISTORY + trial % 3 / 2}};
         assert_true(model_read_best(m, &s, best, draws, 2, NULL));
         *row = NAN;

@@ -164,7 +164,7 @@ static void a_card_is_read_once_for_each_pass(void **state) {
     rig_open(&r, configs[0], TWIN, 16);
     backend *b = r.target.model->backend;
     plain_read = b->read, drafts = r.guesses.drafter->model->scratch.top;
-    b->read = counted_read, b->distant = true;
+    b->read = counted_read, b->is_card = true;
     request q = make_request(5, 30, 200, 0.5f);
     serve(r.engine, &q, 1);
     assert_true(q.last.decoded > 2 * q.last.decode_passes);

@@ -91,7 +91,7 @@ static void a_limit_counts_the_buffers_of_a_card(void **state) {
         for (uint64_t more = 1 << 28; more > 1000; more /= 2) {
             checkpoint source;
             backend *b = backend_open("cpu", 1, NULL);
-            b->lazy_memory = lazy;
+            b->is_card = !lazy;
             model_options options = {.random_quant = "q8", .context = LENGTH, .memory = least[lazy] + more};
             model *m = model_load(config_only(&source, configs[0]), b, &options, NULL);
             if (m) buffers = m->buffer_bytes;
@@ -113,7 +113,7 @@ static void a_full_card_is_named(void **state) {
         checkpoint source;
         weft_error err;
         backend *b = backend_open(TESTED_DEVICE, 1, NULL);
-        b->available_memory = no_memory, b->distant |= tests_the_cpu();
+        b->available_memory = no_memory, b->is_card |= tests_the_cpu();
         if (i) b->allocate = no_buffer;
         assert_true(!model_load(config_only(&source, configs[0]), b, &(model_options){.random_quant = "q8"}, &err));
         if (!strstr(err.message, messages[i])) fail_msg("%s", err.message);

@@ -141,7 +141,6 @@ backend *cpu_open(int threads, weft_error *err) {
     if (!c) return NULL_MEMORY(err);
     backend *b = &c->base;
     *b = (backend){.tuning = default_tuning,
-                   .lazy_memory = true,
                    .destroy = destroy,
                    .allocate = allocate,
                    .release = release_buffer,

@@ -149,7 +149,7 @@ backend *cuda_open(weft_error *err) {
     if (!g) return FAIL_MEMORY(err), (backend *)NULL;
     backend *b = &g->base;
     snprintf(b->name, sizeof b->name, "cuda (%.50s)", card.name);
-    b->threads = 1, b->distant = true, b->free_rows = 24, b->tuning.prefill_rows = MAX_PASS_ROWS;
+    b->threads = 1, b->is_card = true, b->free_rows = 24, b->tuning.prefill_rows = MAX_PASS_ROWS;
     b->destroy = destroy, b->allocate = allocate, b->release = release, b->place = cuda_place;
     b->write = write_buffer, b->read = read_buffer, b->available_memory = available_memory,
     b->time_reading = time_reading;
