@@ -27,6 +27,8 @@ void device_free(device *d) {
     if (d->host) d->host->destroy(d->host);
     d->backend->destroy(d->backend);
     bytes_free(&d->pending);
+    bytes_free(&d->owed_reads);
+    bytes_free(&d->arrived);
     free(d);
 }
 

@@ -12,8 +12,9 @@ typedef struct {
     const backend_entry *kind; /* if it was chosen by name */
     backend *host;             /* the CPU, if matrices can be offloaded to it; else NULL */
     struct offload *offload;
-    bytes pending; /* the operations that have yet to be submitted */
-    bool sizing;   /* it runs nothing and holds nothing: see device_new_sizing */
+    bytes pending;             /* the operations that have yet to be submitted */
+    bytes owed_reads, arrived; /* for device_read_later: what has yet to be read, and what has been */
+    bool sizing;               /* it runs nothing and holds nothing: see device_new_sizing */
     uint64_t allocated_bytes;
 } device;
 

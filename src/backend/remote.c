@@ -47,6 +47,8 @@ typedef struct {
     int rank;
     shared_files files;
     bytes out, in;
+    int n_owed;    /* answers to reads that nobody waits for yet */
+    bytes arrived; /* what such answers have brought */
     weft_error failure;
 } remote;
 
@@ -69,12 +71,23 @@ static void tell(remote *r, order o, const void *payload) {
 }
 
 /* After a failure it is all zeros. */
-static answer await_answer(remote *r) {
+static answer next_answer(remote *r) {
     answer a = {0};
     flush(r);
     if (!r->failure.code && r->courier->receive(r->rank, &r->in, &r->failure)) memcpy(&a, r->in.data, sizeof a);
     if (a.failure.code) r->failure = a.failure;
     return r->failure.code ? (answer){0} : a;
+}
+
+static void receive_owed(remote *r) {
+    r->n_owed--;
+    next_answer(r);
+    if (!r->failure.code) bytes_append(&r->arrived, r->in.data + sizeof(answer), r->in.length - sizeof(answer));
+}
+
+static answer await_answer(remote *r) {
+    while (r->n_owed) receive_owed(r);
+    return next_answer(r);
 }
 
 static answer ask(remote *r, order o, const void *payload) {
@@ -86,10 +99,12 @@ static answer ask(remote *r, order o, const void *payload) {
 static void destroy(backend *b) {
     remote *r = (remote *)b;
     flush(r);
+    while (r->n_owed) receive_owed(r);
     r->failure.code = WEFT_OK;
     tell(r, (order){.verb = CLOSE}, NULL);
     flush(r);
     bytes_free(&r->in);
+    bytes_free(&r->arrived);
     free(r);
 }
 
@@ -186,6 +201,8 @@ backend *remote_open(const courier *c, int rank, const backend *far, shared_file
     return &r->base;
 }
 
+/* ---- Between devices ---- */
+
 static remote *remote_of(const device *d) { return d->backend->destroy == destroy ? (remote *)d->backend : NULL; }
 
 void device_dispatch(device *d) {
@@ -209,6 +226,42 @@ bool device_carry(device *to_device, buffer *to, device *from_device, buffer *fr
     if (ok) device_write(to_device, to, between, size);
     free(between);
     return ok;
+}
+
+void device_read_later(device *d, buffer *from, uint64_t size) {
+    order reading = {.verb = READ, .at = from, .size = size};
+    remote *r = remote_of(d);
+    device_submit(d);
+    if (!r) {
+        bytes_append(&d->owed_reads, &reading, sizeof reading);
+        return;
+    }
+    tell(r, reading, NULL);
+    r->n_owed++;
+}
+
+/* A remote device has none here: it reads in the order of its work, and sends each answer at once. */
+bool device_secure_reads(device *d, weft_error *err) {
+    for (size_t i = 0; i < d->owed_reads.length / sizeof(order); i++) {
+        const order *reading = (const order *)d->owed_reads.data + i;
+        char *room = bytes_extend(&d->arrived, reading->size);
+        if (room && !device_read(d, room, reading->at, reading->size, err)) return false;
+    }
+    bytes_truncate(&d->owed_reads, 0);
+    return (!d->owed_reads.failed && !d->arrived.failed) || FAIL_MEMORY(err);
+}
+
+bool device_deliver(device *to_device, buffer *to, device *from_device, uint64_t size, weft_error *err) {
+    remote *r = remote_of(from_device);
+    bytes *arrived = r ? &r->arrived : &from_device->arrived;
+    if (r && !arrived->length && r->n_owed) receive_owed(r);
+    if (r && r->failure.code) return FAIL(err, r->failure.code, "%s", r->failure.message);
+    if (!arrived->length && !device_secure_reads(from_device, err)) return false;
+    if (arrived->failed) return FAIL_MEMORY(err);
+    device_write(to_device, to, arrived->data, size);
+    memmove(arrived->data, arrived->data + size, arrived->length - size);
+    bytes_truncate(arrived, arrived->length - size);
+    return true;
 }
 
 /* ---- The side that serves it ---- */

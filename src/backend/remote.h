@@ -27,8 +27,17 @@ backend *remote_open(const courier *c, int rank, const backend *far, shared_file
 /* Returns once rank 0 has destroyed its side, or cannot be reached. */
 bool remote_serve(const courier *c, backend *b, shared_files files, weft_error *err);
 
-/* Work for a remote device waits until something is read from it, or until this call. Any device is accepted. */
+/* ---- Between devices, of which any may be remote ---- */
+
+/* Work for a remote device waits until something is read from it, or until this call. */
 void device_dispatch(device *d);
 
 /* Copies between two devices. If both are remote it goes straight from one to the other, and nobody here waits. */
 bool device_carry(device *to_device, buffer *to, device *from_device, buffer *from, uint64_t size, weft_error *err);
+
+/* A copy in two steps, between which the device works on its own. The first asks for the buffer as the work so far
+ * will leave it. The second takes the oldest such read, which has this size, and waits for no later work. */
+void device_read_later(device *d, buffer *from, uint64_t size);
+bool device_deliver(device *to_device, buffer *to, device *from_device, uint64_t size, weft_error *err);
+/* Must come before any work that changes a buffer which is yet to be delivered. */
+bool device_secure_reads(device *d, weft_error *err);

@@ -31,7 +31,7 @@ void mpi_job_leave(void) {}
 
 /* NOLINTBEGIN(clang-analyzer-optin.mpi.MPI-Checker): it knows only MPI_Wait, and not MPI_Test. */
 
-enum { MESSAGE_TAG, BEAT_TAG, MOST_UNDER_WAY = 2, NAME_BYTES = 96 };
+enum { MESSAGE_TAG, BEAT_TAG, MOST_UNDER_WAY = 4, NAME_BYTES = 96 };
 static const double BEAT_SECONDS = 1, GRACE_SECONDS = 2, USUAL_PATIENCE_SECONDS = 20;
 
 typedef struct {
@@ -42,7 +42,7 @@ typedef struct {
 static struct {
     int rank, size;
     char names[MAX_STAGES][NAME_BYTES];
-    delivery under_way[MAX_STAGES][MOST_UNDER_WAY]; /* the oldest first */
+    bytes under_way[MAX_STAGES]; /* deliveries, the oldest first */
     double patience;
     pthread_t watchdog;
     atomic_bool leaving, lost;
@@ -58,25 +58,36 @@ static bool pause_briefly(weft_error *err) {
     return !job.lost || FAIL(err, job.loss.code, "%s", job.loss.message);
 }
 
-static bool finish_delivery(delivery *d, weft_error *err) {
-    int done = !d->message.data;
-    while (!done && MPI_Test(&d->request, &done, MPI_STATUS_IGNORE) == MPI_SUCCESS && !done)
-        if (!pause_briefly(err)) return false;
-    bytes_free(&d->message);
+/* Forgets the deliveries that are done, and waits until no more than `most` are left. */
+static bool finish_deliveries(int rank, size_t most, weft_error *err) {
+    bytes *list = &job.under_way[rank];
+    while (list->length) {
+        delivery *oldest = (delivery *)list->data;
+        int done = 0;
+        MPI_Test(&oldest->request, &done, MPI_STATUS_IGNORE);
+        if (done) {
+            bytes_free(&oldest->message);
+            memmove(oldest, oldest + 1, list->length - sizeof *oldest);
+            bytes_truncate(list, list->length - sizeof *oldest);
+        } else if (list->length / sizeof *oldest <= most) break;
+        else if (!pause_briefly(err)) return false;
+    }
     return true;
 }
 
+/* Rank 0 must not run far ahead. The others only answer its orders, and must never wait for it, which may be waiting
+ * for them. */
 static bool send_message(int rank, bytes *message, weft_error *err) {
-    delivery *all = job.under_way[rank], *own = &all[MOST_UNDER_WAY - 1];
     job.last_used = clock_seconds();
     bytes_append_text(message, ""); /* so that even an empty one has memory */
     bool ok = (!message->failed && message->length <= INT_MAX) || FAIL_MEMORY(err);
-    ok = ok && (!job.lost || pause_briefly(err)) && finish_delivery(all, err);
-    if (!ok) {
+    ok = ok && (!job.lost || pause_briefly(err)) &&
+         finish_deliveries(rank, job.rank ? SIZE_MAX : MOST_UNDER_WAY - 1, err);
+    delivery *own = ok ? bytes_extend(&job.under_way[rank], sizeof *own) : NULL;
+    if (!own) {
         bytes_free(message);
-        return false;
+        return ok && FAIL_MEMORY(err);
     }
-    memmove(all, all + 1, sizeof *all * (MOST_UNDER_WAY - 1));
     own->message = *message;
     *message = (bytes){0};
     MPI_Isend(own->message.data, (int)own->message.length, MPI_BYTE, rank, MESSAGE_TAG, MPI_COMM_WORLD, &own->request);
@@ -184,8 +195,10 @@ bool mpi_job_join(weft_error *err) {
 void mpi_job_leave(void) {
     if (!job.size) return;
     ranks_dismiss();
-    for (int rank = 0; rank < job.size; rank++)
-        for (int i = 0; i < MOST_UNDER_WAY; i++) finish_delivery(&job.under_way[rank][i], NULL);
+    for (int rank = 0; rank < job.size; rank++) {
+        finish_deliveries(rank, 0, NULL);
+        bytes_free(&job.under_way[rank]);
+    }
     job.leaving = true;
     pthread_join(job.watchdog, NULL);
     MPI_Finalize();

@@ -158,11 +158,13 @@ engine *engine_new(executor *x, const engine_options *options, weft_error *err) 
                   .model = x->model,
                   .options = *options,
                   .drafter = speculation ? speculation->drafter : NULL,
-                  .buffers = {.device = x->device}};
+                  .buffers = {.device = x->device},
+                  .depth = executor_pipeline_depth(x)};
+    e->pipeline = calloc((size_t)e->depth, sizeof *e->pipeline);
     pthread_mutex_init(&e->lock, NULL);
     pthread_cond_init(&e->stepped, NULL);
     pthread_cond_init(&e->work, NULL);
-    if (chooser_init(&e->chooser, x, options->n_tokens, err) &&
+    if ((e->pipeline || FAIL_MEMORY(err)) && chooser_init(&e->chooser, x, options->n_tokens, err) &&
         (!speculation || (e->planner = planner_new(x->model, &e->chooser.sampler, speculation, err))) &&
         (!options->serving || start_thread(e, serve, err)) && (!options->disk || start_thread(e, disk_tier_save, err)))
         return e;
@@ -184,5 +186,6 @@ void engine_free(engine *e) {
     pthread_cond_destroy(&e->stepped);
     pthread_cond_destroy(&e->work);
     planner_free(e->planner);
+    free(e->pipeline);
     free(e);
 }

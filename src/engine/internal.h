@@ -33,10 +33,37 @@ struct job {
     int branch;           /* where it left an earlier prompt, as a later one may */
     int passed_over;      /* times that a shorter prompt went first */
     int rows;             /* its committed nodes in the pass that is being planned */
+    int in_flight;        /* passes with it that have started and not finished */
+    bool awaited;         /* the last of those must finish before it gets another */
     weft_update totals;
+    double timed_until; /* the totals have its time up to here */
     double submitted;
     weft_error error;
 };
+
+/* One job's part in a pass. */
+typedef struct {
+    job *job;
+    bool has_logits, speculating;
+    int length; /* of its sequence before the pass */
+    int mark, first_row, first_output;
+    int n_scored;       /* rows of the prompt whose outputs come before first_output */
+    double own_seconds; /* spent in the job's hooks, constraint and sampler */
+    int n_sampled;
+    weft_finish finish;
+} share;
+
+/* A pass, from its planning to its finish. */
+typedef struct {
+    share shares[MAX_ACTIVE_JOBS];
+    token_tree trees[MAX_ACTIVE_JOBS];
+    tree_image images[MAX_ACTIVE_JOBS];
+    int32_t outputs[MAX_TREE_ROWS];
+    planned_draw draws[MAX_TREE_ROWS];
+    int n_jobs, n_rows, n_drafts, n_outputs, n_prompt_rows, n_scored;
+    double planned_at, seconds; /* the second is what the stepping thread has spent on the target's work */
+    weft_error failure;
+} plan;
 
 /* The lock guards the queue, the prefix cache, the failure, and each job's outbox and totals. The backend and the rest
  * of a running job belong to the one thread that is stepping, which never holds the lock while it computes or samples.
@@ -52,6 +79,8 @@ struct engine {
     buffer_set buffers; /* holds what those taps give */
     prefix_cache cache;
     job *oldest;
+    plan *pipeline; /* a ring of `depth`, of which those from `first_in_flight` on have started */
+    int depth, first_in_flight, n_in_flight;
     weft_error failure;  /* one that no later pass can recover from */
     double row_seconds;  /* of late, in prefill */
     double owed_seconds; /* to the jobs that decode, for waiting through a chunk of a long prompt */

@@ -70,7 +70,7 @@ static bool make_room(engine *e, job *j) {
     while (!sequence_fits(&j->sequence, count)) {
         job *victim = NULL;
         for (job *other = j->younger; other; other = other->younger)
-            if (other->sequence.n_pages) victim = other;
+            if (other->sequence.n_pages && !other->in_flight) victim = other;
         if (!victim) return false;
         job_forget(e, victim);
     }
@@ -112,6 +112,8 @@ static bool admit(engine *e, job *j) {
 
 /* ---- Time ---- */
 
+static bool must_wait(const job *j) { return j->in_flight && (j->awaited || j->cancelled); }
+
 static bool is_decoding(const job *j) { return j->admitted && j->sequence.length == reusable(j) && !j->options.task; }
 
 static int rows_left(engine *e, job *j) {
@@ -142,7 +144,7 @@ static int list_readers(engine *e, bool idle, reader list[MAX_ACTIVE_JOBS]) {
     int count = 0, vacancies = MAX_ACTIVE_JOBS;
     for (job *j = e->oldest; j; j = j->younger) vacancies -= j->admitted;
     for (job *j = e->oldest; j; j = j->younger) {
-        if (is_decoding(j) || is_idle_work(j) != idle || (!j->admitted && vacancies-- <= 0)) continue;
+        if (must_wait(j) || is_decoding(j) || is_idle_work(j) != idle || (!j->admitted && vacancies-- <= 0)) continue;
         reader r = {j, rows_left(e, j)};
         int at = count++;
         for (; at > 0 && urgency(r) > urgency(list[at - 1]); at--) list[at] = list[at - 1];
@@ -175,11 +177,23 @@ static void schedule_prompts(engine *e, bool idle, int n_decoding) {
     }
 }
 
-/* Gives a row to each job that decodes and is not resting at this time. Returns their number. */
+static bool can_decode(const job *j, double now) { return !must_wait(j) && is_decoding(j) && j->resting_until <= now; }
+
+/* The jobs that decode are spread evenly over the pipeline, so that every device has a pass to work on. */
+static int most_decoding(const engine *e, double now) {
+    int ready = 0, away = 0;
+    for (const job *j = e->oldest; j; j = j->younger) {
+        ready += can_decode(j, now);
+        away += must_wait(j);
+    }
+    return MIN(CEIL_DIV(ready, e->depth - e->n_in_flight), CEIL_DIV(ready + away, e->depth));
+}
+
+/* Gives a row to jobs that decode and are not resting at this time. Returns their number. */
 static int schedule_decoding(engine *e, double now) {
-    int count = 0;
-    for (job *j = e->oldest; j; j = j->younger) {
-        if (!is_decoding(j) || j->resting_until > now || !make_room(e, j)) continue;
+    int count = 0, most = most_decoding(e, now);
+    for (job *j = e->oldest; j && count < most; j = j->younger) {
+        if (!can_decode(j, now) || !make_room(e, j)) continue;
         j->rows = 1;
         count++;
     }
@@ -192,7 +206,7 @@ void schedule_pass(engine *e) {
     for (job *j = e->oldest; j; j = j->younger) {
         j->rows = 0;
         /* What idle work has done so far serves the request that interrupts it, and it resumes from the cache. */
-        if (!idle && is_idle_work(j) && j->sequence.n_pages) {
+        if (!idle && is_idle_work(j) && j->sequence.n_pages && !j->in_flight) {
             job_keep(e, j);
             job_forget(e, j);
         }
@@ -202,7 +216,7 @@ void schedule_pass(engine *e) {
     schedule_prompts(e, idle, n_decoding);
     for (job *j = e->oldest; e->alone && j; j = j->younger)
         if (j != e->alone) j->rows = 0;
-    if (e->alone) return;
+    if (e->alone || e->n_in_flight) return;
     /* Nobody rests while there is nothing else to do. */
     for (const job *j = e->oldest; j; j = j->younger)
         if (j->rows && !is_idle_work(j)) return;

@@ -1,4 +1,5 @@
-/* One pass: grow the trees, compute, and take what they give. */
+/* A pass: grow the trees, compute, and take what they give. On several devices, further passes start before the first
+ * one finishes. */
 #include "base/trace.h"
 #include "engine/internal.h"
 #include "os/system.h"
@@ -7,25 +8,6 @@ static const double DECODING_SHARE = 0.5; /* of a chunk's time, that those who w
 /* A job whose hooks or masks take longer than this in one pass takes no more tokens from it, and then rests for as
  * long as it took, so that it cannot hold up the other jobs. */
 static const double SLOW_SAMPLING_SECONDS = 0.02;
-
-typedef struct {
-    job *job;
-    bool has_logits, speculating;
-    int mark, first_row, first_output;
-    int n_scored;       /* rows of the prompt whose outputs come before first_output */
-    double own_seconds; /* spent in the job's hooks, constraint and sampler */
-    int n_sampled;
-    weft_finish finish;
-} share;
-
-typedef struct {
-    share shares[MAX_ACTIVE_JOBS];
-    token_tree trees[MAX_ACTIVE_JOBS];
-    tree_image images[MAX_ACTIVE_JOBS];
-    int32_t outputs[MAX_TREE_ROWS];
-    planned_draw draws[MAX_TREE_ROWS];
-    int n_jobs, n_rows, n_drafts, n_outputs, n_prompt_rows, n_scored;
-} plan;
 
 /* Its caller may free the job as soon as the lock is dropped after this. */
 static void retire(engine *e, job *j, weft_finish finish) {
@@ -43,6 +25,8 @@ static bool is_prefilled(const job *j) { return j->options.task && j->sequence.l
 static bool retire_finished(engine *e) {
     bool any = false;
     for (job *j = e->oldest; j; j = j->younger) {
+        if (j->in_flight) continue;
+        if (j->error.code) job_forget(e, j);
         if (is_prefilled(j)) j->totals.prompt_done = j->n_prompt;
         else if (!j->cancelled) continue;
         retire(e, j, j->cancelled ? WEFT_FINISH_CANCELLED : WEFT_FINISH_LENGTH);
@@ -60,6 +44,7 @@ static int rows_to_score(const plan *p, job *j) {
 }
 
 static void plan_pass(engine *e, plan *p) {
+    *p = (plan){.planned_at = clock_seconds()};
     schedule_pass(e);
     for (job *j = e->oldest; j; j = j->younger) {
         int n_scored = rows_to_score(p, j);
@@ -71,8 +56,12 @@ static void plan_pass(engine *e, plan *p) {
         p->shares[p->n_jobs] = (share){.job = j,
                                        .has_logits = last,
                                        .speculating = decoding && e->planner,
+                                       .length = s->length,
                                        .mark = job_next_mark(j),
                                        .n_scored = n_scored};
+        int end = s->length + j->rows;
+        j->in_flight++;
+        j->awaited = n_scored || end == (int)j->tokens.count || end == job_next_mark(j);
         p->images[p->n_jobs] = job_tree_image(e, j);
         p->trees[p->n_jobs++] =
             (token_tree){.sequence = s, .tokens = j->tokens.ids + s->length, .n_committing = j->rows};
@@ -81,10 +70,13 @@ static void plan_pass(engine *e, plan *p) {
     }
 }
 
+/* Each place in the pipeline has numbers of its own for draft tokens. */
+static int most_drafts(const engine *e) { return MAX_TREE_ROWS / e->depth; }
+
 /* Trees that have yet to grow are taken to be like their last. */
 static tree_limits limits_for(const engine *e, const plan *p, int own) {
-    tree_limits limits = {.most_nodes = 1 + MIN(e->executor->max_rows - p->n_rows,
-                                                MAX_TREE_ROWS - p->n_jobs - p->n_drafts - p->n_scored)};
+    int drafts = MIN(most_drafts(e), MAX_TREE_ROWS - p->n_jobs - p->n_scored) - p->n_drafts;
+    tree_limits limits = {.most_nodes = 1 + MIN(e->executor->max_rows - p->n_rows, drafts)};
     for (int i = 0; i < p->n_jobs; i++) {
         const speculation *g = &p->shares[i].job->speculation;
         bool grown = p->shares[i].speculating && g->n_nodes;
@@ -176,10 +168,10 @@ static weft_finish take_token(engine *e, job *j, int output) {
     return j->tokens.count == (size_t)e->executor->kv.context ? WEFT_FINISH_CONTEXT : WEFT_RUNNING;
 }
 
-static void score_prompt(engine *e, const share *s, const token_tree *tree) {
+static void score_prompt(engine *e, const share *s) {
     job *j = s->job;
     int width = j->options.n_logprobs;
-    for (int r = 0, at = j->sequence.length - tree->n_committing; r < s->n_scored && !j->error.code; r++)
+    for (int r = 0, at = s->length; r < s->n_scored && !j->error.code; r++)
         chooser_score(&e->chooser, s->first_output - s->n_scored + r, j->tokens.ids[at + r + 1],
                       j->options.prompt_logprobs + (size_t)(at + r) * (size_t)width, width, &j->error);
 }
@@ -191,7 +183,7 @@ static void walk_tree(engine *e, share *s, const token_tree *tree) {
     int32_t rows[MAX_PASS_ROWS];
     int n_rows = 0, node = 0;
     for (; n_rows < tree->n_committing; n_rows++) rows[n_rows] = s->first_row + n_rows;
-    score_prompt(e, s, tree);
+    score_prompt(e, s);
     if (j->error.code) s->finish = WEFT_FINISH_CANCELLED;
     double start = clock_seconds();
     while (!j->error.code && s->has_logits && (s->finish = take_token(e, j, s->first_output + node)) == WEFT_RUNNING &&
@@ -207,10 +199,11 @@ static void walk_tree(engine *e, share *s, const token_tree *tree) {
     s->n_sampled = s->has_logits + n_rows - tree->n_committing;
     executor_commit(e->executor, &j->sequence, node - 1);
     if (j->error.code) return;
-    drafter_accept(e->drafter, &j->draft, j->tokens.ids, j->sequence.length, rows, n_rows);
+    int length = s->length + n_rows; /* the sequence may have a later chunk too */
+    drafter_accept(e->drafter, &j->draft, j->tokens.ids, length, rows, n_rows);
     if (s->speculating) planner_recycle(e->planner, &j->speculation, e->chooser.best + s->first_output);
-    else drafter_catch_up(e->drafter, &j->draft, j->tokens.ids, j->sequence.length, n_rows);
-    drafter_give_way(e->drafter, &j->draft, j->tokens.ids, j->sequence.length);
+    else drafter_catch_up(e->drafter, &j->draft, j->tokens.ids, length, n_rows);
+    drafter_give_way(e->drafter, &j->draft, j->tokens.ids, length);
 }
 
 static void count_drafts(const engine *e, job *j) {
@@ -237,12 +230,13 @@ static void harvest(engine *e, const share *s, const token_tree *tree, double st
     job *j = s->job;
     weft_update *totals = &j->totals;
     bool decoding = totals->prompt_done == j->n_prompt;
-    int length = j->sequence.length;
+    int length = j->in_flight ? s->length + tree->n_committing : j->sequence.length;
     if (j->error.code) job_forget(e, j);
     j->resting_until = s->own_seconds > SLOW_SAMPLING_SECONDS ? clock_seconds() + s->own_seconds : 0;
     if (length == s->mark && !j->error.code) job_keep(e, j);
     totals->prompt_done = MAX(totals->prompt_done, MIN((size_t)length, j->n_prompt));
-    *(decoding ? &totals->decode_seconds : &totals->prefill_seconds) += clock_seconds() - start;
+    *(decoding ? &totals->decode_seconds : &totals->prefill_seconds) += clock_seconds() - fmax(start, j->timed_until);
+    j->timed_until = clock_seconds();
     if (decoding) {
         totals->decoded += (size_t)s->n_sampled;
         totals->decode_passes++;
@@ -253,7 +247,8 @@ static void harvest(engine *e, const share *s, const token_tree *tree, double st
     publish(j);
 }
 
-static void learn_times(engine *e, const plan *p, double seconds) {
+static void learn_times(engine *e, const plan *p) {
+    double seconds = p->seconds;
     int depths = 0, n_chunks = 0;
     for (int i = 0; i < p->n_jobs; i++) {
         depths += p->trees[i].sequence->length;
@@ -264,78 +259,104 @@ static void learn_times(engine *e, const plan *p, double seconds) {
     e->owed_seconds = n_chunks ? DECODING_SHARE * seconds : e->owed_seconds - seconds;
 }
 
-/* Runs the pass, with one more tap if a job wants a layer's activations. */
-static bool forward(engine *e, const plan *p, weft_error *err) {
-    executor *x = e->executor;
-    pass work = {.trees = p->trees,
-                 .n_trees = p->n_jobs,
-                 .outputs = p->outputs,
-                 .n_outputs = p->n_outputs,
-                 .images = p->images,
-                 .taps = e->drafter ? &e->drafter->taps : NULL};
-    const share *s = p->shares;
-    while (s < p->shares + p->n_jobs && !s->job->options.activations) s++;
-    if (s == p->shares + p->n_jobs) return executor_forward(x, &work, err);
-
-    int hidden = e->model->shape.hidden;
-    buffer *out = e->watched.out;
-    if (!out && !(out = buffer_set_allocate(&e->buffers, float_bytes(x->max_rows, hidden), err))) return false;
-    char *to = (char *)s->job->options.activations + float_bytes(s->job->sequence.length, hidden);
-    e->watched = (taps){.more = work.taps, .count = 1, .layers = {s->job->options.layer}, .out = out};
-    work.taps = &e->watched;
-    return executor_forward(x, &work, err) &&
-           device_read(x->device, to, buffer_at(out, float_bytes(s->first_row, hidden)),
-                       float_bytes(s->job->rows, hidden), err);
+/* The job that wants a layer's activations, or NULL. */
+static const share *watcher_in(const plan *p) {
+    for (const share *s = p->shares; s < p->shares + p->n_jobs; s++)
+        if (s->job->options.activations) return s;
+    return NULL;
 }
 
-/* Grows the trees and waits for their pass. */
-static bool compute(engine *e, plan *p, weft_error *err) {
+/* It lasts until the next call. */
+static pass pass_of(engine *e, const plan *p) {
+    const taps *drafters = e->drafter ? &e->drafter->taps : NULL;
+    const share *watcher = watcher_in(p);
+    if (watcher)
+        e->watched =
+            (taps){.more = drafters, .count = 1, .layers = {watcher->job->options.layer}, .out = e->watched.out};
+    return (pass){.trees = p->trees,
+                  .n_trees = p->n_jobs,
+                  .outputs = p->outputs,
+                  .n_outputs = p->n_outputs,
+                  .images = p->images,
+                  .first_draft = (int)(p - e->pipeline) * most_drafts(e),
+                  .taps = watcher ? &e->watched : drafters};
+}
+
+static bool start_computing(engine *e, plan *p, weft_error *err) {
     span drafting = span_begin();
     grow_trees(e, p);
     span_end(drafting, "draft", 0);
+    uint64_t watched_bytes = float_bytes(e->executor->max_rows, e->model->shape.hidden);
+    if (watcher_in(p) && !e->watched.out && !(e->watched.out = buffer_set_allocate(&e->buffers, watched_bytes, err)))
+        return false;
     double start = clock_seconds();
+    pass work = pass_of(e, p);
+    bool ok = executor_start(e->executor, &work, err);
+    p->seconds = clock_seconds() - start;
+    return ok;
+}
 
-    if (!forward(e, p, err) || !chooser_read_pass(&e->chooser, p->draws, p->n_outputs, err)) return false;
-    learn_times(e, p, clock_seconds() - start);
+static bool read_activations(engine *e, const plan *p, weft_error *err) {
+    const share *s = watcher_in(p);
+    int hidden = e->model->shape.hidden;
+    return !s || device_read(e->executor->device, (char *)s->job->options.activations + float_bytes(s->length, hidden),
+                             buffer_at(e->watched.out, float_bytes(s->first_row, hidden)),
+                             float_bytes(p->trees[s - p->shares].n_committing, hidden), err);
+}
+
+static bool finish_computing(engine *e, plan *p, weft_error *err) {
+    double start = clock_seconds();
+    pass work = pass_of(e, p);
+    if (!executor_finish(e->executor, &work, err) || !read_activations(e, p, err) ||
+        !chooser_read_pass(&e->chooser, p->draws, p->n_outputs, err))
+        return false;
+    p->seconds += clock_seconds() - start;
+    learn_times(e, p);
     return true;
 }
 
-static void fail_jobs(engine *e, const plan *p, const weft_error *why) {
-    for (int i = 0; i < p->n_jobs; i++) {
-        job *j = p->shares[i].job;
-        j->error = *why;
-        job_forget(e, j);
-        retire(e, j, WEFT_FINISH_CANCELLED);
-    }
+/* Runs one half of a pass without the lock, unless the pass or the engine has failed. */
+static void compute(engine *e, plan *p, bool (*half)(engine *, plan *, weft_error *)) {
+    if (!p->failure.code) p->failure = e->failure;
+    if (p->failure.code) return;
+    pthread_mutex_unlock(&e->lock);
+    bool device_failed = !half(e, p, &p->failure) && !executor_wait(e->executor, NULL);
+    pthread_mutex_lock(&e->lock);
+    if (device_failed) e->failure = p->failure;
 }
 
-static void run_pass(engine *e, plan *p, double start) {
-    weft_error err;
-    bool healthy = e->failure.code == WEFT_OK;
-    pthread_mutex_unlock(&e->lock);
-    bool ok = healthy && compute(e, p, &err);
-    bool device_failed = !ok && healthy && !executor_wait(e->executor, NULL);
-    pthread_mutex_lock(&e->lock);
-    if (device_failed) e->failure = err;
-    if (!engine_check(e, &err) || !ok) {
-        fail_jobs(e, p, &err);
-        return;
-    }
+/* A job whose pass has failed ends once it is in no other. */
+static void finish_pass(engine *e, plan *p) {
+    compute(e, p, finish_computing);
+    engine_check(e, &p->failure);
     span sampling_all = span_begin();
     for (int i = 0; i < p->n_jobs; i++) {
+        job *j = p->shares[i].job;
+        j->in_flight--;
+        if (p->failure.code && !j->error.code) j->error = p->failure;
+        if (j->error.code) {
+            j->cancelled = true;
+            continue;
+        }
         pthread_mutex_unlock(&e->lock);
         walk_tree(e, &p->shares[i], &p->trees[i]);
         pthread_mutex_lock(&e->lock);
-        harvest(e, &p->shares[i], &p->trees[i], start);
+        harvest(e, &p->shares[i], &p->trees[i], p->planned_at);
     }
     span_end(sampling_all, "sample", 0);
 }
 
 void engine_step(engine *e) {
     if (retire_finished(e)) return;
-    double start = clock_seconds();
-    plan p = {0};
-    plan_pass(e, &p);
-    if (p.n_jobs) run_pass(e, &p, start);
-    engine_look(e, p.n_jobs);
+    plan *p = &e->pipeline[(e->first_in_flight + e->n_in_flight) % e->depth];
+    plan_pass(e, p);
+    if (p->n_jobs) compute(e, p, start_computing);
+    e->n_in_flight += p->n_jobs > 0;
+    bool any = e->n_in_flight;
+    if (any && (e->n_in_flight == e->depth || !p->n_jobs)) {
+        finish_pass(e, &e->pipeline[e->first_in_flight]);
+        e->first_in_flight = (e->first_in_flight + 1) % e->depth;
+        e->n_in_flight--;
+    }
+    engine_look(e, any);
 }

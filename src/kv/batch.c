@@ -127,10 +127,10 @@ static void write_rows(batch_writer *to, const batch_writer *from, const batch *
     device_write(d, to->empty.paths, from->paths, (uint64_t)ROUND_UP(n_path_bytes, 4));
 }
 
-batch batch_write(batch_writer *w, const token_tree *trees, int n_trees) {
+batch batch_write(batch_writer *w, const token_tree *trees, int n_trees, int first_draft) {
     batch b = w->empty;
     batch_tree described[MAX_TREE_ROWS];
-    int n_pages = 0, n_drafts = 0, n_path_bytes = 0;
+    int n_pages = 0, n_drafts = first_draft, n_path_bytes = 0;
     assert(n_trees <= MAX_TREE_ROWS);
     for (; b.n_trees < n_trees; b.n_trees++) {
         const token_tree *t = &trees[b.n_trees];

@@ -22,8 +22,8 @@ bool batch_writer_init(batch_writer *w, device *d, int max_rows, const kv_pools 
 void batch_writer_free(batch_writer *w);
 
 /* Records the trees' nodes in their sequences, whose slots must be reserved, and writes the batch. Its buffers last
- * until the next call. */
-batch batch_write(batch_writer *w, const token_tree *trees, int n_trees);
+ * until the next call. Its draft tokens are numbered from `first_draft` on. */
+batch batch_write(batch_writer *w, const token_tree *trees, int n_trees, int first_draft);
 
 /* A batch whose rows only read the sequence's committed tokens. Each row is a tree of its own, which passes for the
  * last of those tokens. */

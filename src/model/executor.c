@@ -119,11 +119,11 @@ static void run_layers(executor *x, const batch *b, const pass *p) {
     for (int i = first_storing; i < end; i++) store_layer(x, b, &m->layers[i], p->storing_norm);
 }
 
-static void run_head(executor *x, const batch *b, const pass *p) {
+static void run_head(executor *x, int n_rows, const pass *p) {
     const scratch *s = &x->scratch;
     const model_shape *shape = &x->model->shape;
     const projection *head = p->head ? p->head : &x->model->head;
-    activations in = prepare_inputs(x, head, join_streams(x, s->streams, b->n_rows), s->output_rows, p->n_outputs);
+    activations in = prepare_inputs(x, head, join_streams(x, s->streams, n_rows), s->output_rows, p->n_outputs);
     op_matmul logits = one_matmul(in, head->matrices[0], s->logits);
     enqueue_matmul(x->device, &logits);
     if (head->remainder.data)
@@ -143,32 +143,63 @@ static void run_head(executor *x, const batch *b, const pass *p) {
     enqueue_move_rows(x->device, &states);
 }
 
-bool executor_forward(executor *x, const pass *p, weft_error *err) {
+static void write_outputs(executor *x, const pass *p) {
+    device_write(x->device, x->scratch.output_rows, p->outputs, sizeof *p->outputs * (uint64_t)p->n_outputs);
+}
+
+/* What follows the last layer. */
+static void end_pass(executor *x, int n_rows, const pass *p) {
+    if (p->residual_out)
+        enqueue_copy(x->device, &(op_copy){.to = p->residual_out,
+                                           .from = x->scratch.streams,
+                                           .size = float_bytes(n_rows, residual_width(&x->model->shape))});
+    if (p->n_outputs) run_head(x, n_rows, p);
+    device_submit(x->device);
+}
+
+/* A device works on its own if it is a GPU or another rank's. Others compute in the thread that gives them work. */
+int executor_pipeline_depth(const executor *x) {
+    int depth = 1;
+    while ((x = x->next)) depth += x->device->backend->slow_reads;
+    return depth;
+}
+
+bool executor_start(executor *x, const pass *p, weft_error *err) {
     assert(p->n_outputs <= x->max_outputs);
+    if (x->next && !stages_prepare(x, p, err)) return false;
     for (int i = 0; !p->lent && i < p->n_trees; i++)
         if (!admit(x, &p->trees[i], err)) return false;
     batch b = p->lent ? batch_write_readers(&x->batches, p->lent, p->trees->tokens, p->trees->n_drafts)
-                      : batch_write(&x->batches, p->trees, p->n_trees);
+                      : batch_write(&x->batches, p->trees, p->n_trees, p->first_draft);
     x->attended = p->lent ? p->lent->pools : &x->kv;
-    device_write(x->device, x->scratch.output_rows, p->outputs, sizeof *p->outputs * (uint64_t)p->n_outputs);
+    if (!x->next) write_outputs(x, p); /* a write later on would cut the list of operations in two */
     enqueue_rope_angles(x, &b, p->position_shift + (p->lent != NULL));
     write_image_angles(x, &b, p);
     x->sees_ahead = x->model->shape.image_attention && p->images && p->images->embeddings;
     make_input(x, &b, p);
+    if (x->next) return stages_start(x, &b, p, err);
     run_layers(x, &b, p);
-    if (x->next && !stages_run(x, &b, p, err)) return false;
-    if (p->residual_out)
-        enqueue_copy(x->device, &(op_copy){.to = p->residual_out,
-                                           .from = x->scratch.streams,
-                                           .size = float_bytes(b.n_rows, residual_width(&x->model->shape))});
-    if (p->n_outputs) run_head(x, &b, p);
-    device_submit(x->device);
+    end_pass(x, b.n_rows, p);
     return true;
+}
+
+bool executor_finish(executor *x, const pass *p, weft_error *err) {
+    if (!x->next) return true;
+    int n_rows = 0;
+    for (int i = 0; i < p->n_trees; i++) n_rows += p->trees[i].n_committing + p->trees[i].n_drafts;
+    if (!stages_finish(x, n_rows, p, err)) return false;
+    write_outputs(x, p);
+    end_pass(x, n_rows, p);
+    return true;
+}
+
+bool executor_forward(executor *x, const pass *p, weft_error *err) {
+    return executor_start(x, p, err) && executor_finish(x, p, err);
 }
 
 void executor_commit(executor *x, sequence *s, int draft) {
     if (!s->n_drafts) return;
-    assert(draft < 0 || drafts_are_kept(&x->batches, s));
+    assert(draft < 0 || x->next || drafts_are_kept(&x->batches, s));
     commit_plan plan = {0};
     sequence_commit(s, draft, &plan);
     for (; x; x = x->next) {

@@ -41,7 +41,7 @@ struct executor {
     scratch scratch;
     steering steering;
     executor *next;           /* the next stage's, if the layers lie on several devices */
-    buffer **kept;            /* in a later stage: for each layer, its output if a pass has tapped it */
+    buffer **kept;            /* in a stage: for each layer, its output if a pass has tapped it */
     const kv_pools *attended; /* in the pass at hand: its own, or a lender's */
     /* For calibration: if set, it is called with the inputs of each projection, once they have been enqueued. */
     void (*observe)(void *observer, const projection *p, activations in);
@@ -126,6 +126,8 @@ typedef struct {
      * where they see its committed tokens and not each other. */
     const sequence *lent;
 
+    int first_draft; /* passes that are in flight together give their draft tokens different numbers */
+
     const taps *taps;
     buffer *residual_out; /* [rows][residual_width()]: the last layer's output */
     /* [n_outputs][residual_width()]: the outputs after the final norm; or with streams, before they are joined */
@@ -134,6 +136,13 @@ typedef struct {
 
 /* Submits the pass to the device. On failure no sequence has gained a token. */
 bool executor_forward(executor *x, const pass *p, weft_error *err);
+
+/* The same in two halves, for a pipeline. So many passes are worth having in flight, for all devices to work at once.
+ * They finish in the order in which they started, with the same `p`. A pass's logits and taps are there once it has
+ * finished, and its draft tokens can be committed until another pass takes their numbers. */
+int executor_pipeline_depth(const executor *x);
+bool executor_start(executor *x, const pass *p, weft_error *err);
+bool executor_finish(executor *x, const pass *p, weft_error *err);
 
 /* The logits of the last pass's outputs, [n_outputs][the rows of its head]. They last until the next pass. */
 static inline buffer *executor_logits(const executor *x) { return x->scratch.logits; }

@@ -31,58 +31,82 @@ static bool is_tapped(const pass *p, int layer, int n_layers) {
     return false;
 }
 
-/* The last layer's output comes back anyway. */
+static bool is_last(const executor *s, int layer) { return layer + 1 == s->model->shape.n_layers; }
+
+/* Whether the pass needs this layer's output on the first device. */
+static bool is_wanted(const executor *s, const pass *p, int layer) {
+    return is_tapped(p, layer, s->model->shape.n_layers) || (is_last(s, layer) && (p->n_outputs || p->residual_out));
+}
+
+/* The last layer's output stays where it is. */
 static bool must_keep(const executor *s, const pass *p, int layer) {
-    return layer + 1 < s->model->shape.n_layers && is_tapped(p, layer, s->model->shape.n_layers);
+    return !is_last(s, layer) && is_wanted(s, p, layer);
 }
 
 static uint64_t residual_bytes(const executor *x, int n_rows) {
     return float_bytes(n_rows, residual_width(&x->model->shape));
 }
 
+bool stages_prepare(executor *x, const pass *p, weft_error *err) {
+    for (executor *s = x; s; s = s->next) {
+        const model *m = s->model;
+        if (!s->kept && !(s->kept = arena_alloc(&s->memory, (size_t)m->shape.n_layers, sizeof(buffer *))))
+            return FAIL_MEMORY(err);
+        for (int i = m->first_layer; i < m->end_layer; i++)
+            if (must_keep(s, p, i) && !s->kept[i] &&
+                !(s->kept[i] = buffer_set_allocate(&s->buffers, residual_bytes(s, s->max_rows), err)))
+                return false;
+    }
+    return device_secure_reads(x->device, err);
+}
+
 static bool run_stage(executor *s, const batch *b, const pass *p, weft_error *err) {
     const model *m = s->model;
-    batch own = s->batches.empty;
-    own.n_rows = b->n_rows;
-    own.n_trees = b->n_trees;
-    s->attended = &s->kv;
-    enqueue_rope_angles(s, &own, p->position_shift);
-    write_image_angles(s, &own, p);
-    if (!s->kept && !(s->kept = arena_alloc(&s->memory, (size_t)m->shape.n_layers, sizeof(buffer *))))
-        return FAIL_MEMORY(err);
     for (int i = m->first_layer; i < m->end_layer; i++) {
-        executor_run_layer(s, &own, i);
-        if (!must_keep(s, p, i)) continue;
-        if (!s->kept[i] && !(s->kept[i] = buffer_set_allocate(&s->buffers, residual_bytes(s, s->max_rows), err)))
-            return false;
-        input_from_buffer(s->scratch.streams, s, b, s->kept[i]);
+        executor_run_layer(s, b, i);
+        if (must_keep(s, p, i)) input_from_buffer(s->scratch.streams, s, b, s->kept[i]);
     }
     device_submit(s->device);
     return model_check_experts(m, err);
 }
 
-static bool bring_back(executor *x, executor *s, buffer *from, int layer, const batch *b, const pass *p,
-                       weft_error *err) {
-    if (!device_carry(x->device, x->scratch.streams, s->device, from, residual_bytes(x, b->n_rows), err)) return false;
-    for (const taps *t = p->taps; t; t = t->more) take_taps(x, t, layer, x->scratch.streams, b->n_rows);
+/* Gives the next stage the residual, and runs it. */
+static bool hand_on(executor *from, const batch *b, const pass *p, weft_error *err) {
+    executor *s = from->next;
+    if (!device_secure_reads(s->device, err) || !device_carry(s->device, s->scratch.streams, from->device,
+                                                              from->scratch.streams, residual_bytes(s, b->n_rows), err))
+        return false;
+    batch own = s->batches.empty;
+    own.n_rows = b->n_rows;
+    own.n_trees = b->n_trees;
+    s->attended = &s->kv;
+    s->sees_ahead = from->sees_ahead;
+    enqueue_rope_angles(s, &own, p->position_shift);
+    write_image_angles(s, &own, p);
+    return run_stage(s, &own, p, err);
+}
+
+bool stages_start(executor *x, const batch *b, const pass *p, weft_error *err) {
+    if (!run_stage(x, b, p, err)) return false;
+    for (executor *s = x; s->next; s = s->next)
+        if (!hand_on(s, b, p, err)) return false;
+    for (executor *s = x; s; s = s->next) {
+        for (int i = s->model->first_layer; i < s->model->end_layer; i++)
+            if (is_wanted(s, p, i))
+                device_read_later(s->device, is_last(s, i) ? s->scratch.streams : s->kept[i],
+                                  residual_bytes(s, b->n_rows));
+        device_dispatch(s->device);
+    }
     return true;
 }
 
-bool stages_run(executor *x, const batch *b, const pass *p, weft_error *err) {
-    int n_layers = x->model->shape.n_layers;
-    executor *last = x;
-    for (executor *s = x->next; s; s = s->next) {
-        s->sees_ahead = x->sees_ahead;
-        if (!device_carry(s->device, s->scratch.streams, last->device, last->scratch.streams,
-                          residual_bytes(x, b->n_rows), err) ||
-            !run_stage(s, b, p, err))
-            return false;
-        last = s;
+bool stages_finish(executor *x, int n_rows, const pass *p, weft_error *err) {
+    for (executor *s = x; s; s = s->next) {
+        for (int i = s->model->first_layer; i < s->model->end_layer; i++) {
+            if (!is_wanted(s, p, i)) continue;
+            if (!device_deliver(x->device, x->scratch.streams, s->device, residual_bytes(x, n_rows), err)) return false;
+            for (const taps *t = p->taps; t; t = t->more) take_taps(x, t, i, x->scratch.streams, n_rows);
+        }
     }
-    bool needs_result = p->n_outputs || p->residual_out || is_tapped(p, n_layers - 1, n_layers);
-    if (!needs_result) device_dispatch(last->device);
-    for (executor *s = x->next; s; s = s->next)
-        for (int i = s->model->first_layer; i < s->model->end_layer; i++)
-            if (must_keep(s, p, i) && !bring_back(x, s, s->kept[i], i, b, p, err)) return false;
-    return !needs_result || bring_back(x, last, last->scratch.streams, n_layers - 1, b, p, err);
+    return true;
 }

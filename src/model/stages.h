@@ -8,6 +8,9 @@
 /* Appends a stage whose executor is of the same size. It must outlive the first. */
 bool executor_add_stage(model *first_model, executor *first, executor *stage, weft_error *err);
 
-/* For executor_forward. Takes the residual through the later stages, and brings back what the pass needs of it. A pass
- * that needs nothing does not wait for them, so the next chunk of a prompt begins while they compute. */
-bool stages_run(executor *x, const batch *b, const pass *p, weft_error *err);
+/* The parts of executor_start and executor_finish. The first finds the memory that the pass needs. The second takes
+ * the residual through all stages, and waits for none that can pass it on by itself. The third brings back what the
+ * pass needs of it, which may be nothing. */
+bool stages_prepare(executor *x, const pass *p, weft_error *err);
+bool stages_start(executor *x, const batch *b, const pass *p, weft_error *err);
+bool stages_finish(executor *x, int n_rows, const pass *p, weft_error *err);

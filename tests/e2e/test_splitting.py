@@ -16,6 +16,7 @@ from pathlib import Path
 import pytest
 import vision_cases
 from conftest import PROGRAM
+from hosts import hosts
 from serving import Server, serve, user, wait_until
 
 MINI = Path(__file__).parents[1] / "fixtures/mini"
@@ -26,6 +27,8 @@ LOOPBACK = ["--mca", "btl", "tcp,self", "--mca", "btl_tcp_if_include", "lo", "--
 needs_mpi = pytest.mark.skipif(
     not shutil.which("mpirun") or b"MPI_Init_thread" not in PROGRAM.read_bytes(), reason="this build has no MPI"
 )
+
+needs_root = pytest.mark.skipif(os.geteuid() != 0 or not shutil.which("ip"), reason="namespaces need root and iproute2")
 
 
 def reply(server, text):
@@ -40,8 +43,8 @@ def replies(server):
 
 
 @contextlib.contextmanager
-def serve_on_ranks(weft, count, model, *args, env=None):
-    call = [*MPIRUN, *LOOPBACK, "-n", count, PROGRAM, "serve", model, "--port", 0, "--threads", 1, *args]
+def serve_on_ranks(weft, count, model, *args, env=None, mpirun=MPIRUN + LOOPBACK):
+    call = [*mpirun, "-n", count, PROGRAM, "serve", model, "--port", 0, "--threads", 1, *args]
     options = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
     with subprocess.Popen(list(map(str, call)), env=os.environ | weft.env | (env or {}), **options) as process:
         try:
@@ -49,6 +52,12 @@ def serve_on_ranks(weft, count, model, *args, env=None):
         finally:
             process.terminate()
             process.wait(60)
+
+
+def is_weft(pid):
+    with contextlib.suppress(OSError):
+        return Path(f"/proc/{pid}/exe").samefile(PROGRAM)
+    return False
 
 
 def process_of(server, rank):
@@ -83,7 +92,7 @@ def test_the_placement_is_shown_and_bad_ones_are_refused(weft, tiny):
 
 @needs_mpi
 @pytest.mark.heavy
-@pytest.mark.parametrize(("name", "count"), [("mini", 2), ("mini", 3), ("qwen35-moe", 3), ("gpt-oss-mxfp4", 2)])
+@pytest.mark.parametrize(("name", "count"), [("mini", 2), ("qwen35-moe", 3), ("gpt-oss-mxfp4", 2)])
 def test_ranks_change_no_bit(weft, tiny, tmp_path, name, count):
     model = MINI / "target" if name == "mini" else tiny(name)
     options = ("--draft", f"{MINI}/dflash,{MINI}/weaver") if name == "mini" else ("--tree", 6)
@@ -99,6 +108,32 @@ def test_ranks_change_no_bit(weft, tiny, tmp_path, name, count):
     with serve_on_ranks(weft, count, model, *options, tmp_path / "kv") as server:
         assert reply(server, LONG) == expected[2]
         assert int(re.search(r"(\d+) cached", server.next_line(" cached,"))[1]) > 200
+
+
+@needs_mpi
+@needs_root
+@pytest.mark.heavy
+@pytest.mark.parametrize(("count", "round_trip"), [(2, 0.002), (3, 0)])
+def test_ranks_on_hosts_of_their_own(weft, count, round_trip):
+    """Its drafter reads the activations of several stages, and its recurrent layers keep each pass's draft tokens."""
+    options = "--draft", f"{MINI}/dflash,{MINI}/weaver", "--tree", 12, "--device", "cpu", "--cache-dir", "none"
+    with serve(weft, MINI / "target", *options) as server:
+        expected = replies(server)
+    env = {"WEFT_RANK_TIMEOUT": "4"}
+    with (
+        hosts(count, round_trip) as net,
+        net.visit(0),
+        serve_on_ranks(weft, count, MINI / "target", *options, env=env, mpirun=net.mpirun()) as server,
+    ):
+        assert replies(server) == expected
+        if round_trip:
+            return
+        assert sum(map(is_weft, net.processes())) == count
+        with net.unplugged(2):
+            answer = server.fetch("/v1/completions", {"prompt": "hi"})
+            assert answer.status >= 500 and f"rank 2 ({net.addresses[2]})" in answer.text
+            wait_until(lambda: not any(map(is_weft, net.processes())), 30)
+        assert server.process.wait(30) != 0  # mpirun waits to hear from every host
 
 
 @needs_mpi

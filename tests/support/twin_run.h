@@ -191,7 +191,7 @@ static inline batch random_batch(conversations *c, side *s, int most_drafts) {
             parents[i][draft] = chance(s, 3) ? between(s, -1, draft - 1) : draft - 1;
         assert_true(sequence_reserve(t->sequence, tree_slots(t), NULL));
     }
-    return batch_write(&c->writer, trees, n_trees);
+    return batch_write(&c->writer, trees, n_trees, 0);
 }
 
 /* Commits a random path of one conversation, and writes the plan for it. False if it had no draft tokens. */
