@@ -9,10 +9,10 @@ typedef struct backend backend;
 
 /* How the work is cut up. No value changes a bit of any result. */
 typedef struct {
-    int prefill_rows;           /* enough to hide reading the weights, few enough to keep others' replies flowing */
-    int matrix_rows;            /* the fewest for which Vulkan and Metal use matrix instructions; 0 for never */
-    int tile_tokens, tile_cols; /* the most that one call of the CPU's integer matmul takes; tile_cols is for q4 */
-    int prefetch_kib;           /* how far ahead of a single sweep the CPU fetches its weights */
+    int prefill_rows; /* enough to hide reading the weights, few enough to keep others' replies flowing */
+    int matrix_rows;  /* the fewest for which Vulkan and Metal use matrix instructions; 0 for never */
+    int tile_tokens;  /* the most that one sweep of the CPU's integer matmul takes */
+    int prefetch_kib; /* how far ahead the CPU fetches its weights */
 } tuning;
 
 struct backend {

@@ -20,7 +20,6 @@ static const struct {
     int values[3];
 } trials[] = {{.setting = TUNED_PREFETCH_KIB, .work = DECODING, .values = {16, 48, 96}},
               {.setting = TUNED_TILE_TOKENS, .work = TILES, .values = {4}},
-              {.setting = TUNED_TILE_COLS, .work = TILES, .values = {2048, 1024, 512}},
               {.setting = TUNED_PREFILL_ROWS, .work = PREFILL, .values = {64, 32, 256}}};
 
 typedef struct {

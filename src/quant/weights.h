@@ -68,7 +68,6 @@ typedef struct {
     int block_cols, block_bytes;
     block_decoder *decode; /* NULL for a float type */
     int code_bits;         /* every code is below 2^code_bits */
-    int scale_cols;        /* 16 or 32: scales change no more often */
     uint8_t fields[6];     /* sizes in bytes: 1, 2, or a multiple of 4; then 0 */
 } weight_format;
 

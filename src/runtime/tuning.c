@@ -13,7 +13,6 @@ static const struct {
 } settings[N_TUNED] = {
     [TUNED_PREFILL_ROWS] = {"prefill_rows", offsetof(tuning, prefill_rows), MAX_TREE_ROWS},
     [TUNED_TILE_TOKENS] = {"tile_tokens", offsetof(tuning, tile_tokens), 64},
-    [TUNED_TILE_COLS] = {"tile_cols", offsetof(tuning, tile_cols), 1 << 20},
     [TUNED_PREFETCH_KIB] = {"prefetch_kib", offsetof(tuning, prefetch_kib), 1 << 10},
 };
 

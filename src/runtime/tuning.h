@@ -3,7 +3,7 @@
 
 #include "backend/backend.h"
 
-typedef enum { TUNED_PREFILL_ROWS, TUNED_TILE_TOKENS, TUNED_TILE_COLS, TUNED_PREFETCH_KIB, N_TUNED } tuned;
+typedef enum { TUNED_PREFILL_ROWS, TUNED_TILE_TOKENS, TUNED_PREFETCH_KIB, N_TUNED } tuned;
 
 const char *tuned_name(tuned setting);
 int *tuned_value(tuning *t, tuned setting);

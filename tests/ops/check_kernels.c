@@ -164,9 +164,7 @@ static bool product_agrees(weight_type type, int cols, bool extreme) {
     panel_matmul(&tested, ours, &m, 0, &in, 0, TOKENS);
     bool ok = true;
     for (int t = 0; t < TOKENS; t++) {
-        if (t % 2)
-            tested.base.tuning =
-                (tuning){.tile_tokens = t / 2 % TILE_TOKENS + 1, .tile_cols = 20 * t, .prefetch_kib = t};
+        if (t % 2) tested.base.tuning = (tuning){.tile_tokens = t / 2 % TILE_TOKENS + 1, .prefetch_kib = t};
         else tested.base.tuning = cpu_default_tuning;
         ok &= near(ours[t], theirs[t], m.rows, 2e-5f);
         panel_matmul(&tested, some, &m, 0, &in, t, 1);
@@ -175,20 +173,6 @@ static bool product_agrees(weight_type type, int cols, bool extreme) {
         for (int u = 0; u <= t; u++) ok &= same_bits(some[u], ours[u], sizeof(float) * (size_t)m.rows);
     }
     return ok;
-}
-
-/* Unpacking rounds nothing, and the tiles' kernels rely on code_bits. */
-static bool unpacking_agrees(weight_type type) {
-    static weight_tile ours, theirs;
-    const weight_format *format = &weight_formats[type];
-    random_panel(weights, type, TILE_COLS, true);
-    plain.unpack(&theirs, type, weights, TILE_COLS / GROUP_COLS);
-    fast.unpack(&ours, type, weights, TILE_COLS / GROUP_COLS);
-    int n_scales = TILE_COLS / format->scale_cols * PANEL_ROWS, highest = 0;
-    for (size_t i = 0; i < sizeof ours.codes; i++) highest = MAX(highest, ((const uint8_t *)ours.codes)[i]);
-    return highest >> (format->code_bits - 1) == 1 && same_bits(ours.codes, theirs.codes, sizeof ours.codes) &&
-           near((const float *)ours.scale, (const float *)theirs.scale, n_scales, 0) &&
-           near((const float *)ours.offset, (const float *)theirs.offset, n_scales, 0);
 }
 
 static bool interleaving_agrees(weight_type type) {
@@ -202,14 +186,14 @@ static bool interleaving_agrees(weight_type type) {
     return same_bits(got, expected, PANEL_ROWS * row_bytes);
 }
 
-/* Covers matmul_q4, interleave, unpack, matmul_tile and matmul_floats. */
+/* Covers matmul_integers, interleave and matmul_floats. */
 static void check_product(weight_type type) {
     const weight_format *format = &weight_formats[type];
     int small = weight_is_float(type) ? 37 : format->block_cols;
     fill(y, MAX_COLS / FP8_BLOCK, 1);
     verdict(format->name, product_agrees(type, small, false) && product_agrees(type, 3 * small, true) &&
                               product_agrees(type, MIN(11 * small, MAX_COLS), false) &&
-                              (weight_is_float(type) || (unpacking_agrees(type) && interleaving_agrees(type))));
+                              (weight_is_float(type) || interleaving_agrees(type)));
     if (timing) product_agrees(type, MAX_COLS, false);
     matrix m = {.type = type, .rows = PANEL_ROWS, .cols = MAX_COLS, .data = (buffer *)weights};
     if (type == WEIGHT_F8) m.block_scales = (buffer *)y;

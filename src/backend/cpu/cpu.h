@@ -13,7 +13,7 @@ enum { CPU_PASS_ROWS = 320 }; /* an image of Gemma 4 needs 280; otherwise more t
 enum { THREAD_SCRATCH_BYTES = 1 << 20, SHARED_SCRATCH_BYTES = 16 << 20 };
 
 static const tuning cpu_default_tuning = {
-    .prefill_rows = 128, .tile_tokens = TILE_TOKENS, .tile_cols = 1 << 16, .prefetch_kib = SPREAD_WINDOW >> 10};
+    .prefill_rows = 128, .tile_tokens = TILE_TOKENS, .prefetch_kib = SPREAD_WINDOW >> 10};
 
 typedef struct {
     backend base;

@@ -7,26 +7,22 @@
 #include "base/half.h"
 #include "base/prefetch.h"
 
-enum { TILE_TOKENS = 8, TILE_COLS = MAX_BLOCK_COLS, MAX_LANES = 16, Q4_PANEL_BLOCK = 34 * PANEL_ROWS };
+enum { TILE_TOKENS = 8, TILE_COLS = MAX_BLOCK_COLS, MAX_LANES = 16 };
 
 /* One token's group of inputs. They lie as [token / TILE_TOKENS][group][token % TILE_TOKENS]. */
 typedef struct {
     int8_t codes[GROUP_COLS];
     float scale;
-    int32_t q4_start;           /* cancels q4's code offset, in the form that this table's accumulators start from */
-    float sums32[2], sums16[4]; /* of the quantised values, for other types' offsets */
+    /* For spans of so many columns: what cancels a zero of 8 in the weights' codes, in the form that this table's
+     * accumulators start from; and for other offsets, the sums of the quantised values. */
+    int32_t start64, starts32[2], starts16[4];
+    float sums32[2], sums16[4];
+    int32_t padding[2];
 } input_group;
-
-/* Up to TILE_COLS columns of a panel of any integer type, unpacked. */
-typedef struct {
-    _Alignas(64) uint8_t codes[TILE_COLS / 4][PANEL_ROWS][4];
-    float scale[TILE_COLS / SCALE_COLS][PANEL_ROWS]; /* one entry for each of the type's scale_cols columns */
-    float offset[TILE_COLS / SCALE_COLS][PANEL_ROWS];
-} weight_tile;
 
 enum { PREFETCH_DISTANCE = 4096, PREFETCH_STREAMS = 4 };
 /* A window of one line for each stream makes them a single stream. */
-enum { SPREAD_WINDOW = 32 << 10, SINGLE_STREAM_WINDOW = 64 * PREFETCH_STREAMS, SINGLE_STREAM_KIB = 12 };
+enum { SPREAD_WINDOW = 64 << 10, SINGLE_STREAM_WINDOW = 64 * PREFETCH_STREAMS, SINGLE_STREAM_KIB = 12 };
 
 /* Memory to fetch while computing: `step` more bytes for each group of columns. */
 typedef struct {
@@ -55,6 +51,15 @@ static inline lookahead lookahead_from(const void *base, size_t offset, size_t s
 size_t best_prefetch_window(void);
 
 typedef float panel_sums[PANEL_ROWS]; /* one token's outputs */
+
+/* Some or all columns of a panel of an integer type. */
+typedef struct {
+    weight_type type;
+    const uint8_t *blocks;
+    int groups, all_groups; /* of these columns, and of a token's inputs */
+    int sweep_tokens;       /* the most to take at a time */
+    lookahead ahead;
+} integer_panel;
 
 typedef struct {
     weight_type type;
@@ -90,18 +95,11 @@ typedef struct {
     /* Scales and rotates (unless `channel_scales` is NULL) and rounds; writes out[0], out[TILE_TOKENS], ... */
     void (*quantize_inputs)(input_group *out, const float *x, const float *channel_scales, int groups);
 
-    /* out[token] += the matmul, for up to TILE_TOKENS tokens, group by group. */
-    void (*matmul_q4)(panel_sums *out, const uint8_t *panel, const input_group *x, int groups, int tokens,
-                      lookahead ahead);
+    /* out[token] += the matmul, group by group. If there are several tokens, the first begins a tile of them. */
+    void (*matmul_integers)(panel_sums *out, const integer_panel *weights, const input_group *x, int tokens);
     /* Puts `cols` columns of up to PANEL_ROWS plain rows into panel order; the last row stands in for missing ones. */
     void (*interleave)(uint8_t *panel_blocks, weight_type type, const uint8_t *plain, size_t row_bytes, int rows,
                        int cols);
-    void (*unpack)(weight_tile *out, weight_type type, const uint8_t *panel_blocks, int groups);
-    void (*matmul_tile)(panel_sums *out, weight_type type, const weight_tile *tile, const input_group *x, int groups,
-                        int tokens, lookahead ahead);
-    /* The two above for one token and any number of groups, with the same bits, but without the detour of a tile. */
-    void (*matmul_blocks)(panel_sums *out, weight_type type, const uint8_t *panel_blocks, const input_group *x,
-                          int groups, lookahead ahead);
     /* out[token][0..rows) = the matmul, for up to PANEL_ROWS rows of a float type and x[tokens][cols]. */
     void (*matmul_floats)(panel_sums *out, const float_panel *weights, const float *x, int tokens);
 
@@ -129,9 +127,8 @@ typedef struct {
 /* The table of a file that has a function of each name. */
 #define ALL_KERNELS                                                                                                    \
     (kernels) {                                                                                                        \
-        normalize, quantize_inputs, matmul_q4, interleave, unpack, matmul_tile, matmul_blocks, matmul_floats,          \
-            activate_all, sigmoid_multiply, exponentiate, matmul_halves, to_halves, first_above, convolve, delta_rule, \
-            read_memory                                                                                                \
+        normalize, quantize_inputs, matmul_integers, interleave, matmul_floats, activate_all, sigmoid_multiply,        \
+            exponentiate, matmul_halves, to_halves, first_above, convolve, delta_rule, read_memory                     \
     }
 
 /* Those of this architecture, from the plainest up. */

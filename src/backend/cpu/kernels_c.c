@@ -34,31 +34,36 @@ static void quantize_inputs(input_group *out, const float *x, const float *chann
             sums[i / 16] += out->codes[i];
         }
         out->scale = largest / 127;
-        out->q4_start = 0;
         for (int i = 0; i < 4; i++) out->sums16[i] = (float)sums[i] * out->scale;
         for (int i = 0; i < 2; i++) out->sums32[i] = out->sums16[2 * i] + out->sums16[2 * i + 1];
     }
 }
 
-static void matmul_q4(panel_sums *out, const uint8_t *panel, const input_group *x, int groups, int tokens,
-                      lookahead ahead) {
-    (void)ahead;
-    for (int g = 0; g < groups; g++, panel += Q4_PANEL_BLOCK, x += TILE_TOKENS) {
+/* Adds the span from `col` on, whose weights begin at column `first` of a decoded block. */
+static void add_span(float *out, const decoded_block *w, int first, const input_group *x, int col, int tokens,
+                     int all_groups) {
+    for (int t = 0; t < tokens; t++) {
+        const input_group *in = &x[(t / TILE_TOKENS * all_groups + col / GROUP_COLS) * TILE_TOKENS + t % TILE_TOKENS];
+        int32_t sum = 0;
+        for (int i = 0; i < SCALE_COLS; i++) sum += w->codes[first + i] * in->codes[col % GROUP_COLS + i];
+        out[t * PANEL_ROWS] += (float)sum * (w->scale[first / SCALE_COLS] * in->scale) -
+                               w->offset[first / SCALE_COLS] * in->sums16[col % GROUP_COLS / SCALE_COLS];
+    }
+}
+
+static void matmul_integers(panel_sums *out, const integer_panel *w, const input_group *x, int tokens) {
+    const weight_format *format = &weight_formats[w->type];
+    const uint8_t *blocks = w->blocks;
+    for (int col = 0; col < w->groups * GROUP_COLS; col += format->block_cols) {
         for (int row = 0; row < PANEL_ROWS; row++) {
-            int16_t weights[GROUP_COLS];
-            for (int word = 0; word < 8; word++)
-                for (int i = 0; i < 4; i++) {
-                    int packed = panel[(word * PANEL_ROWS + row) * 4 + i];
-                    weights[word * 8 + i] = (int16_t)((packed & 15) - 8);
-                    weights[word * 8 + i + 4] = (int16_t)((packed >> 4) - 8);
-                }
-            float scale = load_half(panel + 32 * PANEL_ROWS + 2 * row);
-            for (int t = 0; t < tokens; t++) {
-                int32_t sum = 0;
-                for (int i = 0; i < GROUP_COLS; i++) sum += weights[i] * x[t].codes[i];
-                out[t][row] += (float)sum * (scale * x[t].scale);
-            }
+            uint8_t block[MAX_BLOCK_BYTES];
+            decoded_block decoded;
+            panel_get_block(w->type, blocks, row, block);
+            format->decode(block, &decoded);
+            for (int i = 0; i < format->block_cols; i += SCALE_COLS)
+                add_span(*out + row, &decoded, i, x, col + i, tokens, w->all_groups);
         }
+        blocks += format->block_bytes * PANEL_ROWS;
     }
 }
 
@@ -69,57 +74,6 @@ static void interleave(uint8_t *panel_blocks, weight_type type, const uint8_t *p
         for (int row = 0; row < PANEL_ROWS; row++)
             panel_put_block(type, panel_blocks + at * PANEL_ROWS, row,
                             plain + (size_t)MIN(row, rows - 1) * row_bytes + at);
-}
-
-static void unpack(weight_tile *out, weight_type type, const uint8_t *panel_blocks, int groups) {
-    const weight_format *format = &weight_formats[type];
-    for (int col = 0; col < groups * GROUP_COLS; col += format->block_cols) {
-        for (int row = 0; row < PANEL_ROWS; row++) {
-            uint8_t block[MAX_BLOCK_BYTES];
-            decoded_block decoded;
-            panel_get_block(type, panel_blocks, row, block);
-            format->decode(block, &decoded);
-            for (int i = 0; i < format->block_cols; i += 4)
-                memcpy(out->codes[(col + i) / 4][row], decoded.codes + i, 4);
-            for (int i = 0; i < format->block_cols; i += format->scale_cols) {
-                out->scale[(col + i) / format->scale_cols][row] = decoded.scale[i / SCALE_COLS];
-                out->offset[(col + i) / format->scale_cols][row] = decoded.offset[i / SCALE_COLS];
-            }
-        }
-        panel_blocks += format->block_bytes * PANEL_ROWS;
-    }
-}
-
-static void matmul_tile(panel_sums *out, weight_type type, const weight_tile *tile, const input_group *x, int groups,
-                        int tokens, lookahead ahead) {
-    (void)ahead;
-    int span = weight_formats[type].scale_cols;
-    for (int t = 0; t < tokens; t++) {
-        for (int col = 0; col < groups * GROUP_COLS; col += span) {
-            const input_group *in = &x[col / GROUP_COLS * TILE_TOKENS + t];
-            int first = col % GROUP_COLS;
-            int32_t sums[PANEL_ROWS] = {0};
-            for (int i = 0; i < span; i += 4)
-                for (int row = 0; row < PANEL_ROWS; row++)
-                    for (int j = 0; j < 4; j++)
-                        sums[row] += tile->codes[(col + i) / 4][row][j] * in->codes[first + i + j];
-            float input_sum = span == 16 ? in->sums16[first / 16] : in->sums32[first / 32];
-            for (int row = 0; row < PANEL_ROWS; row++)
-                out[t][row] += (float)sums[row] * (tile->scale[col / span][row] * in->scale) -
-                               tile->offset[col / span][row] * input_sum;
-        }
-    }
-}
-
-static void matmul_blocks(panel_sums *out, weight_type type, const uint8_t *panel_blocks, const input_group *x,
-                          int groups, lookahead ahead) {
-    enum { TILE_GROUPS = TILE_COLS / GROUP_COLS };
-    for (int g = 0; g < groups; g += TILE_GROUPS) {
-        weight_tile tile;
-        unpack(&tile, type, panel_blocks + weight_matrix_bytes(type, PANEL_ROWS, g * GROUP_COLS),
-               MIN(TILE_GROUPS, groups - g));
-        matmul_tile(out, type, &tile, x + g * TILE_TOKENS, MIN(TILE_GROUPS, groups - g), 1, ahead);
-    }
 }
 
 static void matmul_floats(panel_sums *out, const float_panel *w, const float *x, int tokens) {

@@ -17,31 +17,6 @@ static lookahead just_ahead(const cpu *c, const uint8_t *weights, size_t offset,
                           c->prefetch_window);
 }
 
-/* A single sweep over `size` bytes fetches just ahead of itself. Several sweeps share the fetching of the next `size`
- * bytes, which keeps the bus busy through all of them. */
-static lookahead look_ahead(const cpu *c, const uint8_t *weights, size_t size, int groups, int sweep, int sweeps) {
-    if (sweeps == 1) return just_ahead(c, weights, 0, size / (size_t)groups);
-    size_t step = CEIL_DIV(size, (size_t)(groups * sweeps));
-    return lookahead_from(weights, size + step * (size_t)(groups * sweep), step, c->prefetch_window);
-}
-
-/* A divisor of TILE_TOKENS, so that no sweep straddles two tiles of the inputs. */
-static int sweep_tokens(const cpu *c) { return TILE_TOKENS / CEIL_DIV(TILE_TOKENS, c->base.tuning.tile_tokens); }
-
-static void q4_matmul(const cpu *c, panel_sums *out, const uint8_t *panel, const activations *in, int first,
-                      int count) {
-    int all_groups = CEIL_DIV(in->cols, GROUP_COLS), most = CEIL_DIV(c->base.tuning.tile_cols, GROUP_COLS);
-    int tokens = sweep_tokens(c), sweeps = CEIL_DIV(count, tokens);
-    for (int done = 0; done < all_groups; done += most) {
-        int groups = MIN(most, all_groups - done);
-        const uint8_t *blocks = panel + (size_t)done * Q4_PANEL_BLOCK;
-        for (int t = 0; t < count; t += tokens)
-            c->k.matmul_q4(out + t, blocks, groups_of(in, first + t) + done * TILE_TOKENS, groups,
-                           MIN(tokens, count - t),
-                           look_ahead(c, blocks, (size_t)groups * Q4_PANEL_BLOCK, groups, t / tokens, sweeps));
-    }
-}
-
 /* Puts up to TILE_COLS columns of a matrix that lies row by row into panel order. */
 static void interleave_tile(const kernels *k, uint8_t *out, const matrix *m, int panel, int col, int cols) {
     enum { CODE_BYTES = FP4_BLOCK / 2, BLOCKS = TILE_COLS / FP4_BLOCK };
@@ -64,34 +39,29 @@ static void interleave_tile(const kernels *k, uint8_t *out, const matrix *m, int
     k->interleave(out, m->type, **joined, sizeof *joined, rows, cols);
 }
 
-static void tiled_matmul(const cpu *c, panel_sums *out, const matrix *m, int number, const activations *in, int first,
-                         int count) {
-    const kernels *k = &c->k;
-    int tokens = sweep_tokens(c), sweeps = CEIL_DIV(count, tokens), all_groups = CEIL_DIV(m->cols, GROUP_COLS);
-    size_t row_bytes = matrix_row_bytes(m), group_bytes = row_bytes * PANEL_ROWS / (size_t)all_groups;
-    const uint8_t *panel = (const uint8_t *)m->data + (size_t)number * PANEL_ROWS * row_bytes;
-    if (count == 1 && !m->by_rows) {
-        k->matmul_blocks(out, m->type, panel, groups_of(in, first), all_groups, just_ahead(c, panel, 0, group_bytes));
+static void integer_matmul(const cpu *c, panel_sums *out, const matrix *m, int number, const activations *in, int first,
+                           int count) {
+    int groups = CEIL_DIV(m->cols, GROUP_COLS);
+    size_t panel_bytes = matrix_row_bytes(m) * PANEL_ROWS, group_bytes = panel_bytes / (size_t)groups;
+    const uint8_t *panel = (const uint8_t *)m->data + (size_t)number * panel_bytes;
+    integer_panel w = {.type = m->type,
+                       .blocks = panel,
+                       .groups = groups,
+                       .all_groups = groups,
+                       .sweep_tokens = c->base.tuning.tile_tokens,
+                       .ahead = just_ahead(c, panel, 0, group_bytes)};
+    if (!m->by_rows) {
+        c->k.matmul_integers(out, &w, groups_of(in, first), count);
         return;
     }
-    for (int col = 0; col < m->cols; col += TILE_COLS) {
-        int groups = CEIL_DIV(MIN(TILE_COLS, m->cols - col), GROUP_COLS);
-        size_t done = group_bytes * (size_t)(col / GROUP_COLS), size = group_bytes * (size_t)groups;
+    for (int done = 0; done < groups; done += w.groups) {
         _Alignas(64) uint8_t interleaved[2 * TILE_COLS * PANEL_ROWS];
-        const uint8_t *blocks = m->by_rows ? interleaved : panel + done;
-        if (m->by_rows) interleave_tile(k, interleaved, m, number, col, groups * GROUP_COLS);
+        w.blocks = interleaved;
+        w.groups = MIN(TILE_COLS / GROUP_COLS, groups - done);
         /* Plain rows are read all at once, so it is the next panel that must be fetched. */
-        size_t fetch_from = m->by_rows ? done + row_bytes * PANEL_ROWS : done;
-        if (count == 1) {
-            k->matmul_blocks(out, m->type, blocks, groups_of(in, first) + col / GROUP_COLS * TILE_TOKENS, groups,
-                             just_ahead(c, panel, fetch_from, group_bytes));
-            continue;
-        }
-        weight_tile tile;
-        k->unpack(&tile, m->type, blocks, groups);
-        for (int t = 0; t < count; t += tokens)
-            k->matmul_tile(out + t, m->type, &tile, groups_of(in, first + t) + col / GROUP_COLS * TILE_TOKENS, groups,
-                           MIN(tokens, count - t), look_ahead(c, panel + fetch_from, size, groups, t / tokens, sweeps));
+        w.ahead = just_ahead(c, panel, panel_bytes + group_bytes * (size_t)done, group_bytes);
+        interleave_tile(&c->k, interleaved, m, number, done * GROUP_COLS, w.groups * GROUP_COLS);
+        c->k.matmul_integers(out, &w, groups_of(in, first) + done * TILE_TOKENS, count);
     }
 }
 
@@ -102,10 +72,8 @@ void panel_matmul(const cpu *c, panel_sums *out, const matrix *m, int panel, con
     int odd = -first & (TILE_TOKENS - 1); /* tokens before the next whole tile */
     for (; odd && count > 1; odd--, count--) panel_matmul(c, out++, m, panel, in, first++, 1);
     memset(out, 0, (size_t)count * sizeof *out);
-    if (m->type == WEIGHT_Q4) {
-        q4_matmul(c, out, weights, in, first, count);
-    } else if (!weight_is_float(m->type)) {
-        tiled_matmul(c, out, m, panel, in, first, count);
+    if (!weight_is_float(m->type)) {
+        integer_matmul(c, out, m, panel, in, first, count);
     } else {
         float_panel w = {.type = m->type, .rows = rows, .cols = m->cols, .data = weights, .block_scales = NULL};
         if (m->block_scales)

@@ -55,6 +55,9 @@ INLINE ints byte_add_where(ints x, int8_t amount, ints flags, ints mask) {
     return _mm256_add_epi8(x, _mm256_sign_epi8(_mm256_set1_epi8(amount), flags & mask));
 }
 
+/* Each byte of x, negated where that of `signs` is negative. Where that is zero, it may be anything. */
+INLINE ints byte_times_sign(ints x, ints signs) { return _mm256_sign_epi8(x, signs); }
+
 /* One bit for each lane. */
 INLINE unsigned f_lanes_above(floats a, floats b) {
     return (unsigned)_mm256_movemask_ps(_mm256_cmp_ps(a, b, _CMP_GT_OQ));

@@ -49,6 +49,10 @@ INLINE ints byte_add_where(ints x, int8_t amount, ints flags, ints mask) {
     return _mm512_mask_add_epi8(x, _mm512_test_epi8_mask(flags, mask), x, _mm512_set1_epi8(amount));
 }
 
+INLINE ints byte_times_sign(ints x, ints signs) {
+    return _mm512_mask_sub_epi8(x, _mm512_movepi8_mask(signs), _mm512_setzero_si512(), x);
+}
+
 /* One bit for each lane. */
 INLINE unsigned f_lanes_above(floats a, floats b) { return _mm512_cmp_ps_mask(a, b, _CMP_GT_OQ); }
 

@@ -1,17 +1,21 @@
 /* What every vocabulary gets on top of its own words. */
 #pragma once
 
+#ifdef __clang__ /* given a count, it unrolls before it knows the bounds, and the kernels take three times as long */
+#define ALWAYS_UNROLL _Pragma("clang loop unroll(full)")
+#else
+#define ALWAYS_UNROLL _Pragma("GCC unroll 16")
+#endif
 #ifdef WEFT_SANITIZED /* unrolled, the checks take minutes to compile */
 #define UNROLL
 #define NO_UNROLL
 #else
-#define UNROLL _Pragma("GCC unroll 16")
+#define UNROLL ALWAYS_UNROLL
 #define NO_UNROLL _Pragma("GCC unroll 1")
 #endif
 #define EACH(i, n) UNROLL for (int i = 0; i < (n); i++) /* NOLINT(bugprone-macro-parentheses) */
 /* Unrolled even there, for the loop that takes most of the tests' time. */
-#define ALWAYS_EACH(i, n)                                                                                              \
-    _Pragma("GCC unroll 16") for (int i = 0; i < (n); i++) /* NOLINT(bugprone-macro-parentheses) */
+#define ALWAYS_EACH(i, n) ALWAYS_UNROLL for (int i = 0; i < (n); i++) /* NOLINT(bugprone-macro-parentheses) */
 
 /* Hides where a pointer leads. Or the compiler loads early what it will need again, and keeps it on the stack. */
 #define OPAQUE(pointer) __asm__ volatile("" : "+r"(pointer))
@@ -33,5 +37,4 @@ INLINE ints lane_shuffle(ints x, uint32_t order) {
     return byte_look_up(x, i_repeat((uint32_t[]){order, order + 0x04040404, order + 0x08080808, order + 0x0C0C0C0C}));
 }
 
-/* Sums of integer matmuls, for each token and vector of rows. */
-typedef ints dot_sums[TILE_TOKENS][PANEL_VECTORS];
+#include "backend/cpu/simd/integer_types.h"

@@ -74,12 +74,20 @@ static void quantize_inputs(input_group *out, const float *x, const float *chann
             sixteens[i * LANES / 16] += f_from_ints(codes);
         }
         out->scale = scale;
-        EACH (i, 4) out->sums16[i] = f_sum(sixteens[i]) * scale;
-        EACH (i, 2) out->sums32[i] = out->sums16[2 * i] + out->sums16[2 * i + 1];
-        floats pairs = sixteens[0] + sixteens[1] + sixteens[2] + sixteens[3];
-        UNROLL for (int distance = 1; distance < LANES; distance *= 2) if (distance != 2) pairs +=
-            f_swap(pairs, distance);
-        out->q4_start = dot_start_from(-8 * (int)pairs[0], -8 * (int)pairs[2]);
+        int pairs[4][2]; /* the sums of the first two of every four codes, and of the last two */
+        EACH (i, 4) {
+            UNROLL for (int distance = 1; distance < LANES; distance *= 2) if (distance != 2) sixteens[i] +=
+                f_swap(sixteens[i], distance);
+            out->sums16[i] = (sixteens[i][0] + sixteens[i][2]) * scale;
+            EACH (k, 2) pairs[i][k] = -8 * (int)sixteens[i][2 * k];
+            out->starts16[i] = dot_start_from(pairs[i][0], pairs[i][1]);
+        }
+        EACH (i, 2) {
+            out->sums32[i] = out->sums16[2 * i] + out->sums16[2 * i + 1];
+            EACH (k, 2) pairs[i][k] = pairs[2 * i][k] + pairs[2 * i + 1][k];
+            out->starts32[i] = dot_start_from(pairs[i][0], pairs[i][1]);
+        }
+        out->start64 = dot_start_from(pairs[0][0] + pairs[1][0], pairs[0][1] + pairs[1][1]);
     }
 }
 

@@ -7,4 +7,3 @@
 #include "backend/cpu/simd/float_matmul.h"
 #include "backend/cpu/simd/integer_matmul.h"
 #include "backend/cpu/simd/interleave.h"
-#include "backend/cpu/simd/unpack.h"
