@@ -43,6 +43,14 @@ static void run_nothing(backend *b, const operation *ops, size_t count) {
     (void)count;
 }
 
+/* A trace waits for every operation. */
+static bool read_nothing(backend *b, void *data, buffer *from, uint64_t size, weft_error *err) {
+    (void)b;
+    (void)data;
+    (void)from;
+    return !size || FAIL(err, WEFT_ERR_DEVICE, "a device that only counts bytes has none to read");
+}
+
 device *device_new_sizing(const device *real, weft_error *err) {
     backend *b = malloc(sizeof *b);
     if (!b) return NULL_MEMORY(err);
@@ -55,7 +63,7 @@ device *device_new_sizing(const device *real, weft_error *err) {
     b->write = write_nothing;
     b->submit = run_nothing;
     b->available_memory = NULL;
-    b->read = NULL;
+    b->read = read_nothing;
     b->time_reading = NULL;
     device *d = device_new(b, err);
     if (d) d->sizing = true;

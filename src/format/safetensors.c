@@ -115,14 +115,34 @@ bool safetensors_create(safetensors_writer *w, const char *name, const char *met
     return (w->descriptor >= 0 && file_seek(w->descriptor, w->header_room)) || file_fail(err, "write", name);
 }
 
+static bool write_unwritten(safetensors_writer *w, weft_error *err) {
+    bool ok = w->unwritten.failed ? FAIL_MEMORY(err)
+                                  : file_write_descriptor(w->descriptor, w->name.text, bytes_text(&w->unwritten),
+                                                          w->unwritten.length, err);
+    bytes_truncate(&w->unwritten, 0);
+    return ok;
+}
+
+/* A file that is written in whole large pages stays in memory as those, from which weights are read faster. */
+static bool write_data(safetensors_writer *w, const uint8_t *data, size_t size, weft_error *err) {
+    enum { LARGE_PAGE_BYTES = 2 << 20 };
+    for (size_t done = 0, n; done < size; done += n) {
+        size_t room = LARGE_PAGE_BYTES - (w->header_room + w->written) % LARGE_PAGE_BYTES;
+        n = MIN(room, size - done);
+        bytes_append(&w->unwritten, data + done, n);
+        w->written += n;
+        if (n == room && !write_unwritten(w, err)) return false;
+    }
+    return true;
+}
+
 bool safetensors_append(safetensors_writer *w, const tensor *t, weft_error *err) {
     bytes_append_text(&w->header, ",");
     json_write_string(&w->header, t->name, strlen(t->name));
     bytes_printf(&w->header, ":{\"dtype\":\"%s\",\"shape\":[", t->type);
     for (int i = 0; i < t->rank; i++) bytes_printf(&w->header, "%s%" PRId64, i ? "," : "", t->shape[i]);
     bytes_printf(&w->header, "],\"data_offsets\":[%" PRIu64 ",%" PRIu64 "]}", w->written, w->written + t->size);
-    w->written += t->size;
-    return file_write_descriptor(w->descriptor, w->name.text, t->data, t->size, err);
+    return write_data(w, t->data, t->size, err);
 }
 
 bool safetensors_finish(safetensors_writer *w, weft_error *err) {
@@ -130,6 +150,7 @@ bool safetensors_finish(safetensors_writer *w, weft_error *err) {
     if (w->header.length > w->header_room) return FAIL(err, WEFT_ERR_FORMAT, "the tensors' names are too long");
     bytes_printf(&w->header, "%*s", (int)(w->header_room - w->header.length), "");
     if (w->header.failed) return FAIL_MEMORY(err);
+    if (!write_unwritten(w, err)) return false;
     if (!file_seek(w->descriptor, 0)) return file_fail(err, "write", w->name.text);
     return file_write_descriptor(w->descriptor, w->name.text, w->header.data, w->header.length, err) &&
            (file_sync(w->descriptor) || file_fail(err, "write", w->name.text));
@@ -138,4 +159,5 @@ bool safetensors_finish(safetensors_writer *w, weft_error *err) {
 void safetensors_close(safetensors_writer *w) {
     file_close(w->descriptor);
     bytes_free(&w->header);
+    bytes_free(&w->unwritten);
 }

@@ -15,7 +15,7 @@ typedef struct {
     int descriptor;
     size_t header_room;
     uint64_t written;
-    bytes header;
+    bytes header, unwritten; /* the second is the tensors' last bytes */
 } safetensors_writer;
 
 /* `metadata` is a JSON object of strings. Call safetensors_close whatever the result. */

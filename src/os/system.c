@@ -150,10 +150,17 @@ uint64_t system_random(void) {
 void *system_reserve(size_t size) {
     void *memory = mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
     if (memory == MAP_FAILED) return NULL;
-#ifdef MADV_HUGEPAGE
-    madvise(memory, size, MADV_HUGEPAGE);
-#endif
+    system_prefer_large_pages(memory, size);
     return memory;
+}
+
+void system_prefer_large_pages(const void *data, size_t size) {
+#ifdef MADV_HUGEPAGE
+    size_t lead = (uintptr_t)data % system_page_bytes();
+    madvise((char *)data - lead, size + lead, MADV_HUGEPAGE);
+#else
+    (void)data, (void)size;
+#endif
 }
 
 void system_release(void *memory, size_t size) {

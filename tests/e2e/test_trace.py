@@ -2,6 +2,7 @@
 
 import json
 import re
+from pathlib import Path
 
 import pytest
 from serving import serve
@@ -32,6 +33,12 @@ def test_a_trace_nests_and_counts_the_bytes_of_a_pass(weft, tiny, tmp_path, name
     lengths = [event["dur"] for event in events if event["name"] == operation]
     assert int(calls) == len(lengths) and float(ms) == pytest.approx(sum(lengths) / 1000, abs=0.1)
     assert float(re.search(r"^in all +[\d.]+ +([\d.]+)%", traced.stderr, re.M)[1]) <= 100
+
+
+def test_a_profile_covers_the_drafter(weft):
+    mini = Path(__file__).parents[1] / "fixtures/mini"
+    said = weft("run", mini / "target", "def f(", "--raw", "--draft", mini / "dflash", "--max-tokens", 9, "--profile")
+    assert re.search(r"^draft +[1-9]", said.stderr, re.M)
 
 
 def test_a_server_writes_its_trace_when_it_stops(weft, tiny, tmp_path):

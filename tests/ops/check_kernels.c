@@ -160,16 +160,16 @@ static bool product_agrees(weight_type type, int cols, bool extreme) {
     panel_sums *theirs = (panel_sums *)expected, *ours = (panel_sums *)got, some[TOKENS];
     cpu twin = {.base.tuning = cpu_default_tuning, .k = plain, .prefetch_window = SPREAD_WINDOW},
         tested = {.base.tuning = cpu_default_tuning, .k = fast, .prefetch_window = best_prefetch_window()};
-    panel_matmul(&twin, theirs, &m, 0, &in, 0, TOKENS);
-    panel_matmul(&tested, ours, &m, 0, &in, 0, TOKENS);
+    panel_matmul(&twin, theirs, lone_panel(&m, 0), &in, 0, TOKENS);
+    panel_matmul(&tested, ours, lone_panel(&m, 0), &in, 0, TOKENS);
     bool ok = true;
     for (int t = 0; t < TOKENS; t++) {
         if (t % 2) tested.base.tuning = (tuning){.tile_tokens = t / 2 % TILE_TOKENS + 1, .prefetch_kib = t};
         else tested.base.tuning = cpu_default_tuning;
         ok &= near(ours[t], theirs[t], m.rows, 2e-5f);
-        panel_matmul(&tested, some, &m, 0, &in, t, 1);
+        panel_matmul(&tested, some, lone_panel(&m, 0), &in, t, 1);
         ok &= same_bits(some, ours[t], sizeof(float) * (size_t)m.rows);
-        panel_matmul(&tested, some, &m, 0, &in, 0, t + 1);
+        panel_matmul(&tested, some, lone_panel(&m, 0), &in, 0, t + 1);
         for (int u = 0; u <= t; u++) ok &= same_bits(some[u], ours[u], sizeof(float) * (size_t)m.rows);
     }
     return ok;
@@ -201,7 +201,7 @@ static void check_product(weight_type type) {
     cpu tested = {.base.tuning = cpu_default_tuning, .k = fast, .prefetch_window = best_prefetch_window()};
     for (int tokens = 1; tokens <= 16; tokens *= 2) {
         TIME(path_format("%s, %d tokens", format->name, tokens).text, PANEL_ROWS * MAX_COLS * tokens, "MAC",
-             panel_matmul(&tested, (panel_sums *)got, &m, 0, &in, 0, tokens))
+             panel_matmul(&tested, (panel_sums *)got, lone_panel(&m, 0), &in, 0, tokens))
     }
 }
 
@@ -213,7 +213,7 @@ static void check_matmul_halves(bool bytes) {
     bool ok = true;
     for (int width = MAX_LANES; width <= 256; width += width < 96 ? MAX_LANES : 80) {
         for (int rows = 1; rows <= TOKENS; rows++) {
-            half_matmul p = {expected, x, b, STRIDE, STRIDE, rows, 1 + (rows * 7 + width) % DEPTH, width, b, bytes};
+            half_matmul p = {expected, x, b, STRIDE, STRIDE, rows, 1 + (rows * 7 + width) % DEPTH, width, bytes, 64, {b, b, b, b}};
             size_t size = sizeof(float[STRIDE]) * (size_t)rows;
             fill(y, STRIDE * (size_t)rows, 1);
             memcpy(expected, y, size);
@@ -224,13 +224,13 @@ static void check_matmul_halves(bool bytes) {
             for (int row = 0; row < rows; row++) /* one row and one step at a time */
                 for (int k = 0; k < p.depth; k++)
                     fast.matmul_halves(&(half_matmul){y + row * STRIDE, x + row * STRIDE + k,
-                                                      b + k * width / (1 + bytes), 0, 0, 1, 1, width, b, bytes});
+                                                      b + k * width / (1 + bytes), 0, 0, 1, 1, width, bytes});
             ok &= near(got, expected, rows * STRIDE, 2e-6f) && same_bits(got, y, size);
         }
     }
     const char *name = bytes ? "multiply_halves on bytes" : "multiply_halves";
     verdict(name, ok);
-    half_matmul one = {got, x, b, STRIDE, STRIDE, 1, DEPTH, 64, b, bytes}, many = one;
+    half_matmul one = {got, x, b, STRIDE, STRIDE, 1, DEPTH, 64, bytes}, many = one;
     many.rows = 18;
     TIME(path_format("%s, 1 row", name).text, DEPTH * 64, "MAC", fast.matmul_halves(&one))
     TIME(path_format("%s, 18 rows", name).text, DEPTH * 64 * 18, "MAC", fast.matmul_halves(&many))

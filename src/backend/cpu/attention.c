@@ -145,6 +145,7 @@ typedef struct {
     const batch_tree *tree;
     int head, first, count, group;
     int first_position, first_span, end_span; /* that any of them sees */
+    size_t prefetch_window;
 } query_tile;
 
 /* A softmax in progress is, for each query, a row of floats: the weighted values, then these. */
@@ -190,6 +191,33 @@ static void apply_scales(const query_tile *t, float *restrict rows, const half *
         for (int i = 0; i < count; i++) rows[i] *= factors[i];
 }
 
+/* Pages are read one after another, and then again for the next head. This is the one so many later, or the last. */
+static uint8_t *keys_later(const query_tile *t, int page, int later) {
+    int first = t->first_position / PAGE_TOKENS, count = horizon_of(t, t->count - 1)->slot / PAGE_TOKENS + 1 - first;
+    int number = MIN(t->head * count + page - first + later, t->op->cache.n_heads * count - 1);
+    return keys_in(&t->op->cache, batch_pages(&t->op->batch, t->tree)[first + number % count], number / count);
+}
+
+/* Multiplies by a page's keys or values, and fetches as many of them for later. As with weights, a window of pages is
+ * fetched from several places at once while the one before it is read. */
+static void multiply_page(const query_tile *t, half_matmul p, int page, bool values) {
+    size_t size = head_bytes(&t->op->cache) / 2;
+    int together = 1;
+    while (together < PREFETCH_STREAMS && 4 * size * (size_t)together <= t->prefetch_window) together *= 2;
+    bool spread = t->prefetch_window > SINGLE_STREAM_WINDOW;
+    int turn = page % together;
+    p.bytes = t->op->cache.q8;
+    p.rows = t->count;
+    p.next_step = spread ? 64 : 64 * PREFETCH_STREAMS;
+    for (int stream = 0; stream < PREFETCH_STREAMS; stream++) {
+        size_t quarter = (size_t)(stream / together * together + turn);
+        p.next[stream] = spread ? keys_later(t, page, together - turn + stream % together) + values * size +
+                                      quarter * size / PREFETCH_STREAMS
+                                : keys_later(t, page, SPAN / PAGE_TOKENS) + values * size + 64 * stream;
+    }
+    t->k->matmul_halves(&p);
+}
+
 /* Scores the whole pages that hold slots first..end; `first` begins a page. Queries lie SCORE_STRIDE apart. */
 static void score_slots(const query_tile *t, const float *queries, float *scores, int first, int end) {
     const kv_layer *cache = &t->op->cache;
@@ -197,18 +225,15 @@ static void score_slots(const query_tile *t, const float *queries, float *scores
     for (int slot = first; slot < end; slot += PAGE_TOKENS) {
         for (int q = 0; q < t->count; q++)
             memset(&scores[q * SCORE_STRIDE + slot - first], 0, PAGE_TOKENS * sizeof(float));
-        t->k->matmul_halves(&(half_matmul){.c = &scores[slot - first],
-                                           .a = queries,
-                                           .b = keys_in(cache, pages[slot / PAGE_TOKENS], t->head),
-                                           .c_stride = SCORE_STRIDE,
-                                           .a_stride = cache->head_dim,
-                                           .rows = t->count,
-                                           .depth = cache->head_dim,
-                                           .width = PAGE_TOKENS,
-                                           .next = slot + PAGE_TOKENS < end
-                                                       ? keys_in(cache, pages[slot / PAGE_TOKENS + 1], t->head)
-                                                       : values_in(cache, pages[first / PAGE_TOKENS], t->head),
-                                           .bytes = cache->q8});
+        multiply_page(t,
+                      (half_matmul){.c = &scores[slot - first],
+                                    .a = queries,
+                                    .b = keys_in(cache, pages[slot / PAGE_TOKENS], t->head),
+                                    .c_stride = SCORE_STRIDE,
+                                    .a_stride = cache->head_dim,
+                                    .depth = cache->head_dim,
+                                    .width = PAGE_TOKENS},
+                      slot / PAGE_TOKENS, false);
         if (cache->q8)
             apply_scales(t, &scores[slot - first], scales_of(cache, keys_in(cache, pages[slot / PAGE_TOKENS], t->head)),
                          PAGE_TOKENS);
@@ -219,26 +244,22 @@ static void score_slots(const query_tile *t, const float *queries, float *scores
 static void add_values(const query_tile *t, float *partial, float *weights, int first, int end) {
     const kv_layer *cache = &t->op->cache;
     const int32_t *pages = batch_pages(&t->op->batch, t->tree);
-    int dim = cache->head_dim, n_slots = t->tree->n_committed + t->tree->n_drafts;
+    int dim = cache->head_dim;
     for (int slot = first; slot < end;) {
         int page = slot / PAGE_TOKENS, next = (page + 1) * PAGE_TOKENS;
         float *page_weights = &weights[slot - (first - first % PAGE_TOKENS)];
         if (cache->q8)
             apply_scales(t, page_weights, scales_of(cache, values_in(cache, pages[page], t->head)) + slot % PAGE_TOKENS,
                          MIN(next, end) - slot);
-        t->k->matmul_halves(&(half_matmul){.c = partial,
-                                           .a = page_weights,
-                                           .b = value_at(cache, pages[page], t->head, slot % PAGE_TOKENS),
-                                           .c_stride = dim + EXTRAS,
-                                           .a_stride = SCORE_STRIDE,
-                                           .rows = t->count,
-                                           .depth = MIN(next, end) - slot,
-                                           .width = dim,
-                                           .next = next < end ? values_in(cache, pages[page + 1], t->head)
-                                                   : next < n_slots
-                                                       ? keys_in(cache, pages[page + 1], t->head)
-                                                       : keys_in(cache, pages[0], (t->head + 1) % cache->n_heads),
-                                           .bytes = cache->q8});
+        multiply_page(t,
+                      (half_matmul){.c = partial,
+                                    .a = page_weights,
+                                    .b = value_at(cache, pages[page], t->head, slot % PAGE_TOKENS),
+                                    .c_stride = dim + EXTRAS,
+                                    .a_stride = SCORE_STRIDE,
+                                    .depth = MIN(next, end) - slot,
+                                    .width = dim},
+                      page, true);
         slot = next;
     }
 }
@@ -317,7 +338,7 @@ static int tiles_in(const op_attend *op, const batch_tree *tree) {
 }
 
 static query_tile tile_numbered(const cpu *c, const op_attend *op, int number) {
-    query_tile t = {.k = &c->k, .op = op, .tree = (const batch_tree *)op->batch.trees};
+    query_tile t = {.prefetch_window = c->prefetch_window, .k = &c->k, .op = op, .tree = (const batch_tree *)op->batch.trees};
     while (number >= tiles_in(op, t.tree)) number -= tiles_in(op, t.tree++);
     int per_head = tiles_in(op, t.tree) / op->cache.n_heads;
     t.group = op->n_query_heads / op->cache.n_heads;

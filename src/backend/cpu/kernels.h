@@ -24,26 +24,26 @@ enum { PREFETCH_DISTANCE = 4096, PREFETCH_STREAMS = 4 };
 /* A window of one line for each stream makes them a single stream. */
 enum { SPREAD_WINDOW = 64 << 10, SINGLE_STREAM_WINDOW = 64 * PREFETCH_STREAMS, SINGLE_STREAM_KIB = 12 };
 
-/* Memory to fetch while computing: `step` more bytes for each group of columns. */
+/* Memory to fetch while a thread reads a run of it: `step` more bytes for each group of columns. Past the run's end
+ * comes the start of the next. */
 typedef struct {
-    uintptr_t next, end; /* of what has been asked for, and of what should have been */
-    size_t step, window;
+    ptrdiff_t asked, wanted; /* how far fetching has come, and should have, counted from the end of the run */
+    ptrdiff_t step, window;
+    const void *end, *next_run;
 } lookahead;
 
 /* While a window is being read, the next one is fetched from several places at once. A call covers one of a group's
  * `parts`. */
 static inline void prefetch_part(lookahead *ahead, unsigned parts) {
-    size_t window = ahead->window;
-    for (ahead->end += ahead->step / parts; ahead->next < ahead->end; ahead->next += 64 * PREFETCH_STREAMS) {
-        size_t within = ahead->next & (window - 1), first = ahead->next - within + window + within / PREFETCH_STREAMS;
+    ptrdiff_t window = ahead->window;
+    for (ahead->wanted += (ptrdiff_t)((size_t)ahead->step / parts); ahead->asked < ahead->wanted;
+         ahead->asked += 64 * PREFETCH_STREAMS) {
+        size_t within = (size_t)(ahead->asked & (window - 1));
+        ptrdiff_t start = (ahead->asked & -window) + window;
+        const void *base = start < 0 ? ahead->end : ahead->next_run;
         for (size_t stream = 0; stream < PREFETCH_STREAMS; stream++)
-            prefetch(NULL, first + stream * (window / PREFETCH_STREAMS));
+            prefetch(base, (size_t)start + within / PREFETCH_STREAMS + stream * ((size_t)window / PREFETCH_STREAMS));
     }
-}
-
-static inline lookahead lookahead_from(const void *base, size_t offset, size_t step, size_t window) {
-    uintptr_t start = (uintptr_t)base + offset;
-    return (lookahead){.next = ROUND_UP(start, 64 * PREFETCH_STREAMS), .end = start, .step = step, .window = window};
 }
 
 /* The window that suits this processor. On most, one stream of addresses does not fill the memory bus. Zen 5's own
@@ -74,8 +74,11 @@ typedef struct {
     const float *a;
     const void *b;
     int c_stride, a_stride, rows, depth, width;
-    const void *next; /* the b of a later call, to prefetch */
     bool bytes;       /* b is int8, and not f16 */
+    /* Unless `next_step` is 0, as many lines as b has are fetched for later calls: from these places in turn, each of
+     * which then moves on by so many bytes. */
+    int next_step;
+    const void *next[PREFETCH_STREAMS];
 } half_matmul;
 
 /* One token's step of the delta rule on a strip of DELTA_STRIP value dims, with the state as [key dim][DELTA_STRIP]:

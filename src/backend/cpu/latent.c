@@ -62,7 +62,6 @@ static void add_rows(const kernels *k, head_scratch *s, int count, int heads, in
                                     .rows = heads,
                                     .depth = count,
                                     .width = dim,
-                                    .next = s->rows,
                                     .bytes = false});
 }
 

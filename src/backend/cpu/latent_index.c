@@ -57,7 +57,6 @@ static void score_stretch(const void *job, int item, int thread) {
                                           .rows = l->index_heads,
                                           .depth = INDEX_DIM,
                                           .width = PAGE_KEYS,
-                                          .next = keys,
                                           .bytes = false});
         float scores[PAGE_KEYS] = {0};
         for (int head = 0; head < l->index_heads; head++)

@@ -79,11 +79,13 @@ INLINE void half_tile(int T, int V, int SIZE, const half_matmul *p, int row, int
     floats sums[FLOAT_TOKENS][STRIP_VECTORS];
     EACH (t, T)
         EACH (v, V) sums[t][v] = f_load(c + t * p->c_stride + v * LANES);
-    const uint8_t *b = (const uint8_t *)p->b + SIZE * col,
-                  *next = (const uint8_t *)(row == 0 ? p->next : p->b) + SIZE * col;
-    for (int k = 0; k < p->depth; k++, b += SIZE * p->width, next += SIZE * p->width) {
+    const uint8_t *b = (const uint8_t *)p->b + SIZE * col;
+    const size_t next_step = row ? 0 : (size_t)p->next_step;
+    size_t read = (size_t)(SIZE * col * p->depth);
+    for (int k = 0; k < p->depth; k++, b += SIZE * p->width, read += (size_t)(V * LANES * SIZE)) {
         floats values[STRIP_VECTORS];
-        EACH (line, CEIL_DIV(V * LANES * SIZE, 64)) prefetch(next, 64 * (size_t)line);
+        if (next_step && read % (64 * PREFETCH_STREAMS) == 0)
+            EACH (stream, PREFETCH_STREAMS) prefetch(p->next[stream], read / (64 * PREFETCH_STREAMS) * next_step);
         EACH (v, V) values[v] = SIZE == 1 ? f_from_ints(i_load_i8(b + v * LANES)) : f_load_halves(b + 2 * v * LANES);
         EACH (t, T) {
             floats factor = f_all(a[t * p->a_stride + k]);

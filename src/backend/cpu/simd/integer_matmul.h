@@ -215,7 +215,7 @@ static void matmul_integers(panel_sums *out, const integer_panel *w, const input
     weight_tile tile;
     /* All the sweeps share the fetching, which keeps the bus busy throughout. */
     sweep s = {.tile = &tile, .ahead = w->ahead};
-    s.ahead.step = CEIL_DIV(s.ahead.step, (size_t)(CEIL_DIV(tokens, most) + !direct));
+    s.ahead.step = CEIL_DIV(s.ahead.step, CEIL_DIV(tokens, most) + !direct);
     for (int g = 0; g < w->groups; g += s.groups) {
         s.blocks = w->blocks + (size_t)(g / TILE_GROUPS) * tile_bytes;
         s.groups = needs_tile || tokens > most ? MIN(TILE_GROUPS, w->groups - g) : w->groups;
