@@ -75,14 +75,8 @@ static bool load(drafter *d, const drafter_files *files, const model_options *op
     return (d->model = model_assemble(files->main, &recipe, d->device, options, err));
 }
 
-typedef struct {
-    const drafter *drafter;
-    buffer *states;
-    buffer *rows; /* which state each row takes; NULL for the first ones */
-} step_input;
-
 static void make_input(void *user, executor *x, const batch *b, buffer *residual) {
-    const step_input *in = user;
+    const state_input *in = user;
     const assistant *w = in->drafter->own;
     int wide = in->drafter->target->shape.hidden;
     enqueue_embeddings(in->drafter->target, b, w->embedded);
@@ -95,7 +89,7 @@ static void make_input(void *user, executor *x, const batch *b, buffer *residual
     project(x, &w->join, w->joined, NULL, b->n_rows, residual);
 }
 
-static bool step(drafter *d, const draft_state *s, step_input in, int first, int count, candidates *out) {
+static bool step(drafter *d, const draft_state *s, state_input in, int first, int count, candidates *out) {
     const assistant *w = d->own;
     query_pass p;
     query_pass_init(&p, d, NULL, first, count, 0);
@@ -112,7 +106,7 @@ static bool step(drafter *d, const draft_state *s, step_input in, int first, int
 static bool begin(drafter *d, draft_state *s, const int32_t *tokens, int n, candidates *out) {
     (void)tokens;
     (void)n;
-    return step(d, s, (step_input){.drafter = d, .states = waiting_rows(d, s)}, 0, 1, out);
+    return step(d, s, (state_input){.drafter = d, .states = waiting_rows(d, s)}, 0, 1, out);
 }
 
 static bool ask(drafter *d, draft_state *s, int first, int count, candidates *out) {
@@ -120,7 +114,7 @@ static bool ask(drafter *d, draft_state *s, int first, int count, candidates *ou
     int32_t parents[MAX_STEP_QUERIES];
     for (int i = 0; i < count; i++) parents[i] = d->queries[first + i].parent;
     device_write(d->device, w->parents, parents, (uint64_t)count * sizeof *parents);
-    return step(d, s, (step_input){.drafter = d, .states = w->states, .rows = w->parents}, first, count, out);
+    return step(d, s, (state_input){.drafter = d, .states = w->states, .rows = w->parents}, first, count, out);
 }
 
 const drafter_kind assistant_drafter = {.name = "assistant", .load = load, .begin = begin, .ask = ask};

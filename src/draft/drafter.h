@@ -141,6 +141,13 @@ buffer *waiting_rows(const drafter *d, const draft_state *s);
 /* Runs the pass on d->executor with the shortlist as its head, and gives the best tokens of its outputs. */
 bool drafter_predict(drafter *d, pass *p, candidates *out);
 
+/* For the pass_input of a kind that joins each row's token with an earlier state. */
+typedef struct {
+    const drafter *drafter;
+    buffer *states;
+    buffer *rows; /* which state each row takes; NULL for the first ones */
+} state_input;
+
 /* A pass over queries as draft tokens of a sequence. Query `skipped` is the sequence's draft token 0. */
 typedef struct {
     int32_t tokens[MAX_STEP_QUERIES], parents[MAX_STEP_QUERIES], outputs[MAX_STEP_QUERIES];

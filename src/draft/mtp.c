@@ -81,12 +81,6 @@ static bool load(drafter *d, const drafter_files *files, const model_options *op
 
 /* ---- The input of a pass: each row's token, joined with a state ---- */
 
-typedef struct {
-    const drafter *drafter;
-    buffer *states;
-    buffer *rows; /* which state each row takes; NULL for the first ones */
-} head_input;
-
 /* One half of `joined` becomes the normed rows of `in`. */
 static void join_half(executor *x, const mtp *w, const projection *norm, buffer *in, buffer *rows, int n_rows,
                       int half) {
@@ -98,7 +92,7 @@ static void join_half(executor *x, const mtp *w, const projection *norm, buffer 
 }
 
 /* Joins each stream of the states by itself with the token. */
-static void join_each_stream(executor *x, const mtp *w, const head_input *in, int n_rows, buffer *streams) {
+static void join_each_stream(executor *x, const mtp *w, const state_input *in, int n_rows, buffer *streams) {
     const model_shape *shape = &x->model->shape;
     bool fused = w->join.n_matrices;
     if (fused) join_half(x, w, &w->token_norm, w->embedded, NULL, n_rows, 0);
@@ -119,7 +113,7 @@ static void join_each_stream(executor *x, const mtp *w, const head_input *in, in
 }
 
 static void make_input(void *user, executor *x, const batch *b, buffer *residual) {
-    const head_input *in = user;
+    const state_input *in = user;
     const mtp *w = in->drafter->own;
     enqueue_embeddings(in->drafter->target, b, w->embedded);
     if (x->model->shape.streams.count) {
@@ -133,7 +127,7 @@ static void make_input(void *user, executor *x, const batch *b, buffer *residual
 
 /* ---- Passes ---- */
 
-static bool predict(drafter *d, pass *p, head_input in, int first_query, candidates *out) {
+static bool predict(drafter *d, pass *p, state_input in, int first_query, candidates *out) {
     const mtp *w = d->own;
     p->input = make_input;
     p->input_user = &in;
@@ -144,7 +138,7 @@ static bool predict(drafter *d, pass *p, head_input in, int first_query, candida
 /* With one layer, a row that is not queried leaves only its key and value. */
 static bool follow(drafter *d, draft_state *s, const int32_t *tokens, int n) {
     token_tree chain = {.sequence = &s->sequence, .tokens = tokens + 1, .n_committing = n};
-    head_input in = {.drafter = d, .states = waiting_rows(d, s)};
+    state_input in = {.drafter = d, .states = waiting_rows(d, s)};
     pass p = {.trees = &chain, .n_trees = 1, .input = make_input, .input_user = &in, .n_storing_layers = 1};
     return executor_forward(d->executor, &p, NULL);
 }
@@ -152,7 +146,7 @@ static bool follow(drafter *d, draft_state *s, const int32_t *tokens, int n) {
 static bool begin(drafter *d, draft_state *s, const int32_t *tokens, int n, candidates *out) {
     token_tree chain = {.sequence = &s->sequence, .tokens = tokens + 1, .n_committing = n};
     pass p = {.trees = &chain, .n_trees = 1, .outputs = &(int32_t){n - 1}, .n_outputs = 1};
-    return predict(d, &p, (head_input){.drafter = d, .states = waiting_rows(d, s)}, 0, out);
+    return predict(d, &p, (state_input){.drafter = d, .states = waiting_rows(d, s)}, 0, out);
 }
 
 static bool ask(drafter *d, draft_state *s, int first, int count, candidates *out) {
@@ -162,7 +156,7 @@ static bool ask(drafter *d, draft_state *s, int first, int count, candidates *ou
     device_write(d->device, w->parents, parents, (uint64_t)count * sizeof *parents);
     query_pass p;
     query_pass_init(&p, d, &s->sequence, first, count, 1);
-    return predict(d, &p.pass, (head_input){.drafter = d, .states = w->states, .rows = w->parents}, first, out);
+    return predict(d, &p.pass, (state_input){.drafter = d, .states = w->states, .rows = w->parents}, first, out);
 }
 
 const drafter_kind mtp_drafter = {.name = "mtp", .load = load, .follow = follow, .begin = begin, .ask = ask};

@@ -213,7 +213,8 @@ static void check_matmul_halves(bool bytes) {
     bool ok = true;
     for (int width = MAX_LANES; width <= 256; width += width < 96 ? MAX_LANES : 80) {
         for (int rows = 1; rows <= TOKENS; rows++) {
-            half_matmul p = {expected, x, b, STRIDE, STRIDE, rows, 1 + (rows * 7 + width) % DEPTH, width, bytes, 64, {b, b, b, b}};
+            half_matmul p = {expected, x,     b,  STRIDE,      STRIDE, rows, 1 + (rows * 7 + width) % DEPTH,
+                             width,    bytes, 64, {b, b, b, b}};
             size_t size = sizeof(float[STRIDE]) * (size_t)rows;
             fill(y, STRIDE * (size_t)rows, 1);
             memcpy(expected, y, size);

@@ -338,7 +338,8 @@ static int tiles_in(const op_attend *op, const batch_tree *tree) {
 }
 
 static query_tile tile_numbered(const cpu *c, const op_attend *op, int number) {
-    query_tile t = {.prefetch_window = c->prefetch_window, .k = &c->k, .op = op, .tree = (const batch_tree *)op->batch.trees};
+    query_tile t = {
+        .prefetch_window = c->prefetch_window, .k = &c->k, .op = op, .tree = (const batch_tree *)op->batch.trees};
     while (number >= tiles_in(op, t.tree)) number -= tiles_in(op, t.tree++);
     int per_head = tiles_in(op, t.tree) / op->cache.n_heads;
     t.group = op->n_query_heads / op->cache.n_heads;

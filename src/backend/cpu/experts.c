@@ -109,7 +109,8 @@ static void down_panel(const void *job, int item, int thread) {
     int panels = CEIL_DIV(r->op->in.cols, PANEL_ROWS);
     const expert_group *g = r->wave[item / panels];
     panel_sums *sums = cpu_scratch(((const cpu_job *)job)->cpu, thread);
-    panel_matmul(((const cpu_job *)job)->cpu, sums, lone_panel(&g->weights->down, item % panels), &g->hidden, 0, g->hidden.n_rows);
+    panel_matmul(((const cpu_job *)job)->cpu, sums, lone_panel(&g->weights->down, item % panels), &g->hidden, 0,
+                 g->hidden.n_rows);
     panel_store(g->out, &g->weights->down, item % panels, sums, g->hidden.n_rows, false);
 }
 

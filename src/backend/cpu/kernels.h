@@ -74,7 +74,7 @@ typedef struct {
     const float *a;
     const void *b;
     int c_stride, a_stride, rows, depth, width;
-    bool bytes;       /* b is int8, and not f16 */
+    bool bytes; /* b is int8, and not f16 */
     /* Unless `next_step` is 0, as many lines as b has are fetched for later calls: from these places in turn, each of
      * which then moves on by so many bytes. */
     int next_step;

@@ -108,7 +108,8 @@ static const void *next_weights(const cpu *c, int thread, bool up) {
 
 /* The matrix's panels are the items from `first_item` on. A thread that helps with another's has a run of one. */
 static panel_in_run run_of(const cpu *c, const matrix *m, int first_item, int item, int n_items, int thread) {
-    int first = thread_stretch(n_items, thread, c->base.threads), end = thread_stretch(n_items, thread + 1, c->base.threads);
+    int first = thread_stretch(n_items, thread, c->base.threads),
+        end = thread_stretch(n_items, thread + 1, c->base.threads);
     if (item < first || item >= end) {
         first = item;
         end = item + 1;

@@ -16,7 +16,8 @@ void quantize_token(const kernels *k, const activations *out, int token, const f
  * unless the run before it did. */
 static lookahead look_ahead(const cpu *c, panel_in_run p, size_t panel_bytes, size_t offset, size_t step) {
     size_t window = c->prefetch_window, distance = (size_t)c->base.tuning.prefetch_kib << 10;
-    for (; window > SINGLE_STREAM_WINDOW && window * 1 > panel_bytes * (size_t)(p.end - p.first); window /= 2) distance /= 2;
+    for (; window > SINGLE_STREAM_WINDOW && window * 1 > panel_bytes * (size_t)(p.end - p.first); window /= 2)
+        distance /= 2;
     const uint8_t *end = panel_data(p.matrix, p.end);
     ptrdiff_t start = (ptrdiff_t)(offset + distance - window - panel_bytes * (size_t)(p.end - p.number));
     return (lookahead){.asked = (start + 64 * PREFETCH_STREAMS - 1) & -(64 * PREFETCH_STREAMS),
@@ -49,8 +50,7 @@ static void interleave_tile(const kernels *k, uint8_t *out, const matrix *m, int
     k->interleave(out, m->type, **joined, sizeof *joined, rows, cols);
 }
 
-static void integer_matmul(const cpu *c, panel_sums *out, panel_in_run p, const activations *in, int first,
-                           int count) {
+static void integer_matmul(const cpu *c, panel_sums *out, panel_in_run p, const activations *in, int first, int count) {
     const matrix *m = p.matrix;
     int groups = CEIL_DIV(m->cols, GROUP_COLS);
     size_t panel_bytes = matrix_row_bytes(m) * PANEL_ROWS, group_bytes = panel_bytes / (size_t)groups;
@@ -75,8 +75,7 @@ static void integer_matmul(const cpu *c, panel_sums *out, panel_in_run p, const 
     }
 }
 
-void panel_matmul(const cpu *c, panel_sums *out, panel_in_run p, const activations *in, int first,
-                  int count) {
+void panel_matmul(const cpu *c, panel_sums *out, panel_in_run p, const activations *in, int first, int count) {
     const matrix *m = p.matrix;
     int panel = p.number, rows = panel_height(m, panel);
     int odd = -first & (TILE_TOKENS - 1); /* tokens before the next whole tile */

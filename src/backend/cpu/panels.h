@@ -32,8 +32,7 @@ static inline panel_in_run lone_panel(const matrix *m, int number) {
 }
 
 /* out[0..count) = the panel times tokens first..first + count, plus the bias. */
-void panel_matmul(const cpu *c, panel_sums *out, panel_in_run panel, const activations *in, int first,
-                  int count);
+void panel_matmul(const cpu *c, panel_sums *out, panel_in_run panel, const activations *in, int first, int count);
 
 /* Sets, or adds to, the panel's columns of out[tokens][m->rows]. */
 void panel_store(buffer *out, const matrix *m, int panel, panel_sums *sums, int tokens, bool add);
