@@ -75,6 +75,19 @@ def test_devices_change_no_bit(weft, tiny, name):
         assert replies(server) == expected
 
 
+@pytest.mark.skipif(not shutil.which("nvidia-smi"), reason="this machine has no NVIDIA GPU")
+@pytest.mark.parametrize("devices", ["cuda,cuda", "cuda,vulkan", "vulkan,cuda"])
+def test_a_placement_on_a_gpu_is_exact(weft, devices):
+    """Trees, batches and cache hits, against plain decoding of one request at a time."""
+    options = "--device", devices, "--cache-dir", "none", "--memory", "2G", "--ctx", 2048
+    if weft("run", MINI / "target", "hi", "--raw", "--device", devices, "--max-tokens", 1, check=False).returncode:
+        pytest.skip(f"this build or machine cannot open {devices}")
+    with serve(weft, MINI / "target", *options, "--draft", "none") as server:
+        expected = [reply(server, text) for text in TEXTS] * 2
+    with serve(weft, MINI / "target", *options, "--draft", MINI / "dflash2", "--tree", 12) as server:
+        assert replies(server) == expected
+
+
 def test_images_on_two_devices(weft, tmp_path):
     vision_cases.pattern(150, 70).save(tmp_path / "a.png")
     for name in "gemma4", "qwen35":
