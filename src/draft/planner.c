@@ -108,23 +108,47 @@ static void take_candidates(plan *r, int node, int query, candidate *best) {
 
 /* ---- The best tree of them ---- */
 
+/* The offers whose parents have been ranked, in a heap by their reach. */
+typedef struct {
+    struct {
+        float reach;
+        int node;
+    } heap[MAX_OFFERS + 1]; /* from entry 1 on */
+    int count;
+} frontier;
+
+static void frontier_add(frontier *f, int node, float reach) {
+    int at = ++f->count;
+    for (; at > 1 && f->heap[at / 2].reach < reach; at /= 2) f->heap[at] = f->heap[at / 2];
+    f->heap[at].reach = reach;
+    f->heap[at].node = node;
+}
+
+static int frontier_take_best(frontier *f) {
+    int best = f->heap[1].node, last = f->count--, at = 1;
+    for (int child; (child = 2 * at) <= f->count; at = child) {
+        child += child < f->count && f->heap[child + 1].reach > f->heap[child].reach;
+        if (f->heap[child].reach <= f->heap[last].reach) break;
+        f->heap[at] = f->heap[child];
+    }
+    f->heap[at] = f->heap[last];
+    return best;
+}
+
 static void rank_offers(plan *r) {
     const planner_options *options = &r->planner->options;
     offer *nodes = r->g->offers->nodes;
-    int16_t frontier[MAX_OFFERS] = {ROOT};
-    int n_frontier = 1;
-    for (r->n_ranked = 0; n_frontier && r->n_ranked < r->limits.most_nodes;) {
-        int best = 0;
-        for (int i = 1; i < n_frontier; i++)
-            if (nodes[frontier[i]].reach > nodes[frontier[best]].reach) best = i;
-        int node = r->g->offer_of[r->n_ranked++] = frontier[best];
-        frontier[best] = frontier[--n_frontier];
-        if (options->chain) n_frontier = 0;
+    frontier f;
+    f.count = 0;
+    frontier_add(&f, ROOT, 1);
+    for (r->n_ranked = 0; f.count && r->n_ranked < r->limits.most_nodes;) {
+        int node = r->g->offer_of[r->n_ranked++] = (int16_t)frontier_take_best(&f);
+        if (options->chain) f.count = 0;
         if (nodes[node].depth == r->limits.most_depth) continue;
         explore(r, node);
         for (int child = nodes[node].first_child; child; child = nodes[child].next_sibling) {
             nodes[child].reach = nodes[node].reach * nodes[child].chance;
-            if (options->tree_size || nodes[child].reach >= LEAST_REACH) frontier[n_frontier++] = (int16_t)child;
+            if (options->tree_size || nodes[child].reach >= LEAST_REACH) frontier_add(&f, child, nodes[child].reach);
         }
     }
 }

@@ -109,6 +109,40 @@ static void prepare(side *s, int round) {
     expect(s, sums, cols + 1, 1e-5, "the squares");
 }
 
+/* A backend may fuse the end of a block with the next one's norm, at some numbers of rows. */
+static void multiply_and_prepare(side *s, int round) {
+    int width = 128 * between(s, 1, round % 2 ? 4 : MOST_COLS / 64), cols = between(s, MOST_COLS / 2, MOST_COLS);
+    matrix down = random_matrix(s, WEIGHT_Q4, width, cols), next = random_matrix(s, WEIGHT_Q8, 32, width);
+    enum { ROWS = 40 };
+    activations in = exact_inputs(s, ROWS, cols, 1);
+    buffer *start = random_floats(s, ROWS * width, 0, 1), *residual = new_buffer(s, float_bytes(ROWS, width));
+    buffer *out = new_buffer(s, float_bytes(ROWS, next.rows));
+    op_prepare norm = {.in = residual, .norm = random_floats(s, width, 1, 0.5f), .epsilon = 0.5f};
+    norm.out = (activations){.cols = width,
+                             .floats = new_buffer(s, float_bytes(ROWS, width)),
+                             .quantized = new_buffer(s, quantized_bytes(ROWS, width)),
+                             .channel_scales = random_floats(s, width, 1, 0.5f)};
+    const float *all = NULL;
+    for (int n_rows = ROWS; n_rows && !(all && s->is_plain); n_rows /= 3) {
+        DESCRIBE(s, "%d rows by [%d][%d]", n_rows, width, cols);
+        op_matmul op = one_matmul(prepared(s, in.floats, n_rows, cols), down, residual);
+        op.add = round % 3;
+        norm.out.n_rows = n_rows;
+        op_matmul shown = one_matmul(norm.out, next, out);
+        enqueue_copy(s->device, &(op_copy){.to = residual, .from = start, .size = float_bytes(ROWS, width)});
+        enqueue_matmul(s->device, &op);
+        enqueue_prepare(s->device, &norm);
+        enqueue_matmul(s->device, &shown);
+        const float *some = download(s, out, n_rows * next.rows);
+        if (!all) {
+            all = some;
+            expect(s, residual, n_rows * width, 5e-5, "the residual");
+            expect(s, norm.out.floats, n_rows * width, 5e-5, "the norm");
+        }
+        if (memcmp(some, all, float_bytes(n_rows, next.rows)) != 0) fail_msg("the bits differ, with %s", s->about);
+    }
+}
+
 static void normalize(side *s, int round) {
     op_normalize op = {.n_rows = random_row_count(s), .cols = between(s, 16, 6000), .epsilon = 0.5f, .add = round % 2};
     DESCRIBE(s, "%d rows of %d", op.n_rows, op.cols);
@@ -243,6 +277,7 @@ static void gates_agree(void **state) {
 static void prepared_inputs_agree(void **state) {
     (void)state;
     run_twins(prepare, 12);
+    run_twins(multiply_and_prepare, 6);
 }
 
 static void norms_and_activations_agree(void **state) {

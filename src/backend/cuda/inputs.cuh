@@ -155,7 +155,7 @@ struct quad_quantizer {
 
 enum { NORMING_THREADS = 256 };
 
-/* For a block of NORMING_THREADS. */
+/* For a block of at least NORMING_THREADS. Any further threads only get the result. */
 DEVICE float norm_factor(const float *row, int cols, float epsilon) {
     enum { WARPS = NORMING_THREADS / WARP, BATCH = 4 };
     __shared__ float parts[WARPS];
@@ -174,10 +174,32 @@ DEVICE float norm_factor(const float *row, int cols, float epsilon) {
 #pragma unroll 1
         for (int col = 4 * threadIdx.x; col < cols; col += 4 * NORMING_THREADS) add(load_quad(row, col, cols));
     }
-    parts[warp_number()] = warp_sum(sum);
+    if (warp_number() < WARPS) parts[warp_number()] = warp_sum(sum);
     __syncthreads();
     return rsqrtf(__fdividef(warp_sum<WARPS>(parts[lane_number() % WARPS]), (float)cols) + epsilon);
 }
+
+/* The vectors of a model, which no kernel writes, for a lane's four columns. */
+struct quad_factors {
+    float4 norm = {}, bias = {};
+    quad_quantizer quantizer;
+
+    DEVICE quad_factors(const op_prepare &op, int col) : quantizer(op.out.channel_scales, col, op.out.cols) {
+        if (op.norm) norm = load_quad(floats_in(op.norm), col, op.out.cols);
+        if (op.norm_bias) bias = load_quad(floats_in(op.norm_bias), col, op.out.cols);
+    }
+    DEVICE float4 normed(const op_prepare &op, float4 x, float factor) const {
+        return op.norm ? x * factor * norm + bias : x;
+    }
+    /* For a whole warp. */
+    DEVICE void store(const op_prepare &op, int row, int col, float4 x, float factor) const {
+        x = normed(op, x, factor);
+        if (op.norm) store_quad(row_in(op.out.floats, row, op.out.cols), col, op.out.cols, x);
+        if (!op.out.quantized) return;
+        quantized_quad q = quantizer.run(x);
+        if (col < groups_in(op.out.cols) * GROUP_COLS) q.store(quantized_inputs(op.out), row, col);
+    }
+};
 
 DEVICE const float *input_of(const op_prepare &op, int row) {
     return row_in(op.in, op.chosen_rows ? ((const int32_t *)op.chosen_rows)[row] : row, op.out.cols);

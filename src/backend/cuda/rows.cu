@@ -39,20 +39,6 @@ void cuda_angles(backend *b, const op_angles *op) { launch(b, angles, op->batch.
 
 enum { SWEEP_COLS = 4 * NORMING_THREADS };
 
-/* The vectors of a model, which no kernel writes, for a lane's four columns. */
-struct quad_factors {
-    float4 norm = {}, bias = {};
-    quad_quantizer quantizer;
-
-    DEVICE quad_factors(const op_prepare &op, int col) : quantizer(op.out.channel_scales, col, op.out.cols) {
-        if (op.norm) norm = load_quad(floats_in(op.norm), col, op.out.cols);
-        if (op.norm_bias) bias = load_quad(floats_in(op.norm_bias), col, op.out.cols);
-    }
-    DEVICE float4 normed(const op_prepare &op, float4 x, float factor) const {
-        return op.norm ? x * factor * norm + bias : x;
-    }
-};
-
 /* For a block of NORMING_THREADS: the mean of term(x) over a row. */
 template <typename Term> static DEVICE float row_mean(const float *row, int cols, Term term) {
     enum { WARPS = NORMING_THREADS / WARP };
@@ -85,12 +71,7 @@ static __global__ void __launch_bounds__(NORMING_THREADS) prepare(ARGUMENT op_pr
     while (col - 4 * lane_number() < padded) {
         int next_col = col + gridDim.x * SWEEP_COLS;
         float4 next = load_quad(in, next_col, cols);
-        x = own.normed(op, x + float4{-mean, -mean, -mean, -mean}, factor);
-        if (op.norm) store_quad(row_in(op.out.floats, row, cols), col, cols, x);
-        if (op.out.quantized) {
-            quantized_quad q = own.quantizer.run(x);
-            if (col < padded) q.store(quantized_inputs(op.out), row, col);
-        }
+        own.store(op, row, col, x + float4{-mean, -mean, -mean, -mean}, factor);
         col = next_col;
         x = next;
         if (col - 4 * lane_number() < padded) own = quad_factors(op, col);

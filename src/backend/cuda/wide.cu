@@ -254,22 +254,6 @@ bool has_hopper_mma() {
     return cudaFuncGetAttributes(&built, matmul_hopper) == cudaSuccess && built.numRegs > 64;
 }
 
-static __global__ void add_pieces(ARGUMENT wide_matmul w) {
-    let_next_start();
-    warm_argument(w);
-    await_inputs();
-    const matrix &m = w.job.matrices[0];
-    int row = blockIdx.x * blockDim.x + threadIdx.x;
-    if (row >= m.rows) return;
-    float parts[MOST_SEGMENTS], sum = 0, *out = row_in(w.job.out[0], blockIdx.y, m.rows) + row;
-    EACH (i, MOST_SEGMENTS)
-        parts[i] = i < w.shape.pieces ? w.partials[((size_t)i * w.job.n_rows + blockIdx.y) * m.rows + row] : 0;
-    EACH (i, MOST_SEGMENTS) sum += parts[i];
-    if (m.bias) sum += floats_in(m.bias)[row];
-    if (w.job.add) atomicAdd(out, sum);
-    else *out = sum;
-}
-
 void launch_wide(gpu *g, matmul_job *job) {
     wide_matmul w;
     int shared_bytes = plan_wide_matmul(g, job, &w);
@@ -281,5 +265,5 @@ void launch_wide(gpu *g, matmul_job *job) {
            : s.tiles == 2          ? matmul_wide<2>
                                    : matmul_wide<4>,
            MIN(w.n_tasks, wide_blocks(g, job)), (s.warps() + FETCHERS) * WARP, w, shared_bytes);
-    if (s.pieces > 1) launch(&g->base, add_pieces, dim3(CEIL_DIV(job->matrices[0].rows, 256), job->n_rows), 256, w);
+    if (s.pieces > 1) add_pieces(g, job, w.partials, s.pieces);
 }

@@ -39,5 +39,8 @@ inline int wide_blocks(const gpu *g, const matmul_job *job) {
     return g->n_multiprocessors - (job->order == FIRST && g->overlaps) * g->n_multiprocessors / 32;
 }
 
+/* Sums the partials into the job's output. */
+void add_pieces(gpu *g, const matmul_job *job, const float *partials, int n_pieces);
+
 /* Fills all but the partials, and returns the bytes of shared memory for a block. */
 int plan_wide_matmul(gpu *g, const matmul_job *job, wide_matmul *w);
