@@ -82,12 +82,12 @@ class DFlash2(DFlash):
         super().__init__(config)
         self.candidate_selector = Selector(config)
 
-    def start_from(self, dflash: DFlash, target: Target) -> None:
-        """Takes a trained DFlash's weights, which then stay as they are. Like tokens start with like codes."""
+    def start_from(self, dflash: DFlash, target: Target, frozen: bool) -> None:
+        """Takes a trained DFlash's weights, which stay as they are if `frozen`. Like tokens start with like codes."""
         inherited = dflash.state_dict()
         self.load_state_dict(inherited, strict=False)
         for name, parameter in self.named_parameters():
-            parameter.requires_grad_(name not in inherited)
+            parameter.requires_grad_(not frozen or name not in inherited)
         selector = self.candidate_selector
         rank = selector.successor_codebook.shape[1]
         mixing = torch.linalg.qr(torch.randn(rank, rank, device=target.device)).Q

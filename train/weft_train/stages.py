@@ -85,7 +85,7 @@ def train_all(options: Namespace, target: Target, prompts: list[Conversation]) -
 
     def train_dflash2(dflash: DFlash, share: float) -> float:
         second = DFlash2(dflash2_config(dflash.config, options.top_k)).to(target.device)
-        second.start_from(dflash, target)
+        second.start_from(dflash, target, frozen=share < 1)  # a short run would only unsettle them
         train("dflash2", second, lambda: dflash2_loss(second, target, next_blocks()), share)
         return measure("dflash2", second)
 

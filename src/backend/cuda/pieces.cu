@@ -77,7 +77,7 @@ void add_pieces(gpu *g, const matmul_job *job, const float *partials, int n_piec
     p.n_rows = job->n_rows;
     p.cols = job->matrices[0].rows;
     p.add = job->add;
-    if (getenv("K_APART") || !can_prepare(p, peek_operation(g)))
+    if (!can_prepare(p, peek_operation(g)))
         return launch(&g->base, sum_pieces, dim3(CEIL_DIV(p.cols, 4 * THREADS), p.n_rows), THREADS, p);
     memcpy(&p.prepare, &take_operation(g)->prepare, sizeof p.prepare);
     launch(&g->base, sum_and_prepare, p.n_rows, ROW_THREADS, p, (int)float_bytes(1, p.cols));
