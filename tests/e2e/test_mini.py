@@ -4,8 +4,8 @@ import mini
 import pytest
 
 # With a tree of 16, greedy and at temperature 1. The text is fixed by the seed, so there is little noise to allow for.
-MEASURED = {"mtp": (4.27, 2.72), "dflash": (3.34, 2.33), "weaver": (4.71, 2.95), "dflash2": (3.90, 2.39)}
-MEASURED_DFLASH2_CHAIN = 3.07
+MEASURED = {"mtp": (4.27, 2.72), "dflash": (3.34, 2.33), "weaver": (4.71, 2.95), "dflash2": (4.46, 2.65)}
+MEASURED_DFLASH2_CHAIN = 3.79
 SLACK = 0.96
 
 
@@ -36,7 +36,8 @@ def test_tokens_per_pass(weft, temperature):
 @pytest.mark.heavy
 def test_a_tree_of_pairs_beats_the_best_path(weft):
     chain = mini.tokens_per_pass(replies(weft, 0, "--draft", mini.DFLASH2, "--tree", 16, "--chain"))
-    assert MEASURED["dflash2"][0] > 1.2 * chain > 1.2 * SLACK * MEASURED_DFLASH2_CHAIN
+    tree = mini.tokens_per_pass(replies(weft, 0, "--draft", mini.DFLASH2, "--tree", 32))
+    assert tree > 1.25 * chain > 1.25 * SLACK * MEASURED_DFLASH2_CHAIN
 
 
 @pytest.mark.heavy
