@@ -2,7 +2,7 @@
 #include "backend/device.h"
 
 #include "backend/offload.h"
-#include "os/system.h"
+#include "os/mapping.h"
 
 enum { ALIGNMENT = 256, LARGEST_SLAB = 64 << 20, LARGEST_SHARING = LARGEST_SLAB / 8 };
 
@@ -51,7 +51,7 @@ bool buffer_set_upload(buffer_set *set, matrix *m, const void *data, bool dense,
     if (size && !(to = m->on_host ? allocate_on(set, b, size, err) : buffer_set_allocate(set, size, err))) return false;
     device_submit(d);
     b->upload(b, m, data, to);
-    if (dense && m->data == data) system_prefer_large_pages(data, matrix_bytes(m));
+    if (dense && m->data == data) mapping_prefer_large_pages(data, matrix_bytes(m));
     if (to || !m->data || m->data == data) return true;
     bytes_append(&set->allocations, &(allocation){.backend = b, .memory = m->data}, sizeof(allocation));
     return !set->allocations.failed || FAIL_MEMORY(err);

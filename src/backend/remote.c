@@ -305,7 +305,7 @@ static matrix upload_here(server *s, const order *o, const char *payload) {
     if (s->failure.code) return u.matrix;
     s->backend->upload(s->backend, &u.matrix, data, o->at);
     if (!o->at && u.matrix.data && u.matrix.data != data) bytes_append(&s->borrowed, &u.matrix.data, sizeof(buffer *));
-    if (u.matrix.data == data && !u.matrix.by_rows) system_prefer_large_pages(data, u.data.size);
+    if (u.matrix.data == data && !u.matrix.by_rows) mapping_prefer_large_pages(data, u.data.size);
     if (o->at && u.data.file >= 0) system_forget_mapped(data, u.data.size);
     return u.matrix;
 }

@@ -1,5 +1,6 @@
 #include "format/safetensors.h"
 
+#include "os/system.h"
 #include <inttypes.h>
 #include <stdlib.h>
 #include <string.h>
@@ -125,7 +126,6 @@ static bool write_unwritten(safetensors_writer *w, weft_error *err) {
 
 /* A file that is written in whole large pages stays in memory as those, from which weights are read faster. */
 static bool write_data(safetensors_writer *w, const uint8_t *data, size_t size, weft_error *err) {
-    enum { LARGE_PAGE_BYTES = 2 << 20 };
     for (size_t done = 0, n; done < size; done += n) {
         size_t room = LARGE_PAGE_BYTES - (w->header_room + w->written) % LARGE_PAGE_BYTES;
         n = MIN(room, size - done);

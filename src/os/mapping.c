@@ -1,6 +1,7 @@
 #include "os/mapping.h"
 
 #include "os/file.h"
+#include "os/system.h"
 
 #include <pthread.h>
 #include <signal.h>
@@ -127,6 +128,14 @@ bool mapping_check(mapping map, const char *name, weft_error *err) {
 }
 
 uint64_t mapping_stamp(mapping map) { return map.file ? map.file->stamp : 0; }
+
+/* Whole large pages are asked for, since one cannot cross the edge of what has been. */
+void mapping_prefer_large_pages(const void *data, size_t size) {
+    mapping map = mapping_around(data);
+    if (!map.data) return;
+    size_t offset = (size_t)((const uint8_t *)data - map.data), first = offset - offset % LARGE_PAGE_BYTES;
+    system_prefer_large_pages(map.data + first, MIN(ROUND_UP(offset + size, LARGE_PAGE_BYTES), map.size) - first);
+}
 
 mapping mapping_around(const void *address) {
     mapping found = {0};

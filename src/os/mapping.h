@@ -29,3 +29,7 @@ mapping mapping_around(const void *address);
 
 /* The file_stamp of the file when it was mapped, or 0 for memory. */
 uint64_t mapping_stamp(mapping map);
+
+/* For a part of a mapped file that will be read whole, again and again. It gets them as it is read from its disk. Other
+ * memory is left alone. */
+void mapping_prefer_large_pages(const void *data, size_t size);

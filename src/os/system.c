@@ -156,8 +156,7 @@ void *system_reserve(size_t size) {
 
 void system_prefer_large_pages(const void *data, size_t size) {
 #ifdef MADV_HUGEPAGE
-    size_t lead = (uintptr_t)data % system_page_bytes();
-    madvise((char *)data - lead, size + lead, MADV_HUGEPAGE);
+    madvise((void *)data, size, MADV_HUGEPAGE);
 #else
     (void)data, (void)size;
 #endif

@@ -45,8 +45,8 @@ void system_release(void *memory, size_t size);
 
 /* Drops part of a mapped file from this process's resident memory. Reading it again still works. */
 void system_forget_mapped(const void *data, size_t size);
-/* For memory that will be read whole, again and again: large pages spare the processor their look-ups. A file gets
- * them as it is read from its disk. */
+/* Large pages spare the processor most look-ups of addresses. `data` begins a page. */
+enum { LARGE_PAGE_BYTES = 2 << 20 };
 void system_prefer_large_pages(const void *data, size_t size);
 /* Maps all of its pages now. Prefetching skips a page that has never been touched. */
 void system_touch_mapped(const void *data, size_t size);

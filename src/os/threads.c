@@ -99,8 +99,8 @@ void thread_pool_run(thread_pool *pool, thread_task *task, const void *job, int 
     pool->job = job;
     for (int i = 0; i < pool->count; i++) {
         worker *w = &pool->workers[i];
-        atomic_store_explicit(&w->next, thread_stretch(n_items, i, pool->count), memory_order_relaxed);
-        w->end = thread_stretch(n_items, i + 1, pool->count);
+        atomic_store_explicit(&w->next, (int)((int64_t)n_items * i / pool->count), memory_order_relaxed);
+        w->end = (int)((int64_t)n_items * (i + 1) / pool->count);
     }
     pool->epoch++;
     wake_sleepers(pool);

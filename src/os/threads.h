@@ -21,11 +21,6 @@ int thread_pool_count(const thread_pool *pool);
  * items, which keeps its reads sequential, and then helps with the others'. One caller at a time. */
 void thread_pool_run(thread_pool *pool, thread_task *task, const void *job, int n_items);
 
-/* Where that thread's stretch begins. It ends where the next one's begins. */
-static inline int thread_stretch(int n_items, int thread, int n_threads) {
-    return (int)((int64_t)n_items * thread / n_threads);
-}
-
 /* Starts a thread that takes no signals, since those belong to the program's own threads. */
 bool thread_start(pthread_t *handle, void *(*run)(void *), void *argument);
 

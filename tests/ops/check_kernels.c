@@ -160,16 +160,16 @@ static bool product_agrees(weight_type type, int cols, bool extreme) {
     panel_sums *theirs = (panel_sums *)expected, *ours = (panel_sums *)got, some[TOKENS];
     cpu twin = {.base.tuning = cpu_default_tuning, .k = plain, .prefetch_window = SPREAD_WINDOW},
         tested = {.base.tuning = cpu_default_tuning, .k = fast, .prefetch_window = best_prefetch_window()};
-    panel_matmul(&twin, theirs, lone_panel(&m, 0), &in, 0, TOKENS);
-    panel_matmul(&tested, ours, lone_panel(&m, 0), &in, 0, TOKENS);
+    panel_matmul(&twin, theirs, &m, 0, &in, 0, TOKENS);
+    panel_matmul(&tested, ours, &m, 0, &in, 0, TOKENS);
     bool ok = true;
     for (int t = 0; t < TOKENS; t++) {
         if (t % 2) tested.base.tuning = (tuning){.tile_tokens = t / 2 % TILE_TOKENS + 1, .prefetch_kib = t};
         else tested.base.tuning = cpu_default_tuning;
         ok &= near(ours[t], theirs[t], m.rows, 2e-5f);
-        panel_matmul(&tested, some, lone_panel(&m, 0), &in, t, 1);
+        panel_matmul(&tested, some, &m, 0, &in, t, 1);
         ok &= same_bits(some, ours[t], sizeof(float) * (size_t)m.rows);
-        panel_matmul(&tested, some, lone_panel(&m, 0), &in, 0, t + 1);
+        panel_matmul(&tested, some, &m, 0, &in, 0, t + 1);
         for (int u = 0; u <= t; u++) ok &= same_bits(some[u], ours[u], sizeof(float) * (size_t)m.rows);
     }
     return ok;
@@ -201,7 +201,7 @@ static void check_product(weight_type type) {
     cpu tested = {.base.tuning = cpu_default_tuning, .k = fast, .prefetch_window = best_prefetch_window()};
     for (int tokens = 1; tokens <= 16; tokens *= 2) {
         TIME(path_format("%s, %d tokens", format->name, tokens).text, PANEL_ROWS * MAX_COLS * tokens, "MAC",
-             panel_matmul(&tested, (panel_sums *)got, lone_panel(&m, 0), &in, 0, tokens))
+             panel_matmul(&tested, (panel_sums *)got, &m, 0, &in, 0, tokens))
     }
 }
 

@@ -145,7 +145,8 @@ typedef struct {
     const batch_tree *tree;
     int head, first, count, group;
     int first_position, first_span, end_span; /* that any of them sees */
-    size_t prefetch_window;
+    int end_page;
+    int window_pages; /* so many are fetched at once while those before them are read; 0 for a single stream */
 } query_tile;
 
 /* A softmax in progress is, for each query, a row of floats: the weighted values, then these. */
@@ -193,27 +194,23 @@ static void apply_scales(const query_tile *t, float *restrict rows, const half *
 
 /* Pages are read one after another, and then again for the next head. This is the one so many later, or the last. */
 static uint8_t *keys_later(const query_tile *t, int page, int later) {
-    int first = t->first_position / PAGE_TOKENS, count = horizon_of(t, t->count - 1)->slot / PAGE_TOKENS + 1 - first;
-    int number = MIN(t->head * count + page - first + later, t->op->cache.n_heads * count - 1);
-    return keys_in(&t->op->cache, batch_pages(&t->op->batch, t->tree)[first + number % count], number / count);
+    int first = t->first_position / PAGE_TOKENS, head = t->head;
+    for (page += later; page >= t->end_page && head + 1 < t->op->cache.n_heads; head++) page -= t->end_page - first;
+    return keys_in(&t->op->cache, batch_pages(&t->op->batch, t->tree)[MIN(page, t->end_page - 1)], head);
 }
 
-/* Multiplies by a page's keys or values, and fetches as many of them for later. As with weights, a window of pages is
- * fetched from several places at once while the one before it is read. */
+/* Multiplies by a page's keys or values, and fetches as many of them for later. */
 static void multiply_page(const query_tile *t, half_matmul p, int page, bool values) {
     size_t size = head_bytes(&t->op->cache) / 2;
-    int together = 1;
-    while (together < PREFETCH_STREAMS && 4 * size * (size_t)together <= t->prefetch_window) together *= 2;
-    bool spread = t->prefetch_window > SINGLE_STREAM_WINDOW;
-    int turn = page % together;
+    int together = t->window_pages;
     p.bytes = t->op->cache.q8;
     p.rows = t->count;
-    p.next_step = spread ? 64 : 64 * PREFETCH_STREAMS;
-    for (int stream = 0; stream < PREFETCH_STREAMS; stream++) {
-        size_t quarter = (size_t)(stream / together * together + turn);
-        p.next[stream] = spread ? keys_later(t, page, together - turn + stream % together) + values * size +
-                                      quarter * size / PREFETCH_STREAMS
-                                : keys_later(t, page, SPAN / PAGE_TOKENS) + values * size + 64 * stream;
+    p.next_step = together ? 64 : 64 * PREFETCH_STREAMS;
+    for (int stream = 0, turn = together ? page % together : 0; stream < PREFETCH_STREAMS; stream++) {
+        int later = together ? together - turn + stream % together : 1;
+        size_t from =
+            together ? (size_t)(stream / together * together + turn) * size / PREFETCH_STREAMS : 64 * (size_t)stream;
+        p.next[stream] = keys_later(t, page, later) + values * size + from;
     }
     t->k->matmul_halves(&p);
 }
@@ -337,9 +334,15 @@ static int tiles_in(const op_attend *op, const batch_tree *tree) {
     return CEIL_DIV(tree->n_rows * (op->n_query_heads / op->cache.n_heads), TILE_QUERIES) * op->cache.n_heads;
 }
 
+/* As with weights, several streams fill the bus better, but only over a few windows. */
+static int window_pages(const cpu *c, const kv_layer *cache, int n_pages) {
+    uint64_t size = head_bytes(cache), window = c->prefetch_window;
+    if (window == SINGLE_STREAM_WINDOW || size * (uint64_t)(n_pages * cache->n_heads) < 8 * window) return 0;
+    return 4 * size <= window ? 4 : 2 * size <= window ? 2 : 1;
+}
+
 static query_tile tile_numbered(const cpu *c, const op_attend *op, int number) {
-    query_tile t = {
-        .prefetch_window = c->prefetch_window, .k = &c->k, .op = op, .tree = (const batch_tree *)op->batch.trees};
+    query_tile t = {.k = &c->k, .op = op, .tree = (const batch_tree *)op->batch.trees};
     while (number >= tiles_in(op, t.tree)) number -= tiles_in(op, t.tree++);
     int per_head = tiles_in(op, t.tree) / op->cache.n_heads;
     t.group = op->n_query_heads / op->cache.n_heads;
@@ -352,6 +355,8 @@ static query_tile tile_numbered(const cpu *c, const op_attend *op, int number) {
         t.end_span = MAX(t.end_span, horizon_of(&t, q)->position / SPAN + 1);
     }
     t.first_span = t.first_position / SPAN;
+    t.end_page = horizon_of(&t, t.count - 1)->slot / PAGE_TOKENS + 1;
+    t.window_pages = window_pages(c, &op->cache, t.end_page - t.first_position / PAGE_TOKENS);
     return t;
 }
 

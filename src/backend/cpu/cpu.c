@@ -62,9 +62,7 @@ static void upload(backend *b, matrix *m, const void *data, buffer *panels) {
 }
 
 static void submit(backend *b, const operation *ops, size_t count) {
-    for (const operation *op = ops, *next = ops; op < ops + count; op++) {
-        while (next < ops + count && (next <= op || (next->kind != OP_MATMUL && next->kind != OP_GATED))) next++;
-        ((cpu *)b)->next_matmul = next < ops + count ? next : NULL;
+    for (const operation *op = ops; op < ops + count; op++) {
         switch (op->kind) {
 #define RUN_OP(name, constant, span)                                                                                   \
     case constant: cpu_##name(b, &op->name); break;

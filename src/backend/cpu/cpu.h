@@ -20,9 +20,8 @@ typedef struct {
     kernels k;
     size_t prefetch_window;
     thread_pool *pool;
-    const operation *next_matmul; /* in the list that is running, for its weights to be fetched early; may be NULL */
-    uint8_t *thread_scratch;      /* THREAD_SCRATCH_BYTES for each thread, the task's own */
-    void *shared_scratch;         /* the operation's own */
+    uint8_t *thread_scratch; /* THREAD_SCRATCH_BYTES for each thread, the task's own */
+    void *shared_scratch;    /* the operation's own */
 } cpu;
 
 static inline void *cpu_scratch(const cpu *c, int thread) {

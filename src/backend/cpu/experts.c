@@ -91,7 +91,7 @@ static void gate_panel(const void *job, int panel, int thread) {
                             .up = g->weights->up,
                             .activation = r->op->activation,
                             .out = g->hidden.floats},
-                lone_panel(&g->weights->gate, panel - g->end_panel + panel_count(&g->weights->gate)), NULL);
+                panel - g->end_panel + panel_count(&g->weights->gate));
 }
 
 static void quantize_group_inputs(const void *job, int group, int thread) {
@@ -109,8 +109,7 @@ static void down_panel(const void *job, int item, int thread) {
     int panels = CEIL_DIV(r->op->in.cols, PANEL_ROWS);
     const expert_group *g = r->wave[item / panels];
     panel_sums *sums = cpu_scratch(((const cpu_job *)job)->cpu, thread);
-    panel_matmul(((const cpu_job *)job)->cpu, sums, lone_panel(&g->weights->down, item % panels), &g->hidden, 0,
-                 g->hidden.n_rows);
+    panel_matmul(((const cpu_job *)job)->cpu, sums, &g->weights->down, item % panels, &g->hidden, 0, g->hidden.n_rows);
     panel_store(g->out, &g->weights->down, item % panels, sums, g->hidden.n_rows, false);
 }
 

@@ -17,33 +17,42 @@ typedef struct {
      * accumulators start from; and for other offsets, the sums of the quantised values. */
     int32_t start64, starts32[2], starts16[4];
     float sums32[2], sums16[4];
-    int32_t padding[2];
 } input_group;
 
 enum { PREFETCH_DISTANCE = 4096, PREFETCH_STREAMS = 4 };
 /* A window of one line for each stream makes them a single stream. */
 enum { SPREAD_WINDOW = 64 << 10, SINGLE_STREAM_WINDOW = 64 * PREFETCH_STREAMS, SINGLE_STREAM_KIB = 12 };
 
-/* Memory to fetch while a thread reads a run of it: `step` more bytes for each group of columns. Past the run's end
- * comes the start of the next. */
+/* Memory to fetch while computing: `step` more bytes for each group of columns. While one window is being read, a later
+ * one is fetched from several places at once. */
 typedef struct {
-    ptrdiff_t asked, wanted; /* how far fetching has come, and should have, counted from the end of the run */
-    ptrdiff_t step, window;
-    const void *end, *next_run;
+    uintptr_t at, stop; /* in the first of those places */
+    size_t spacing;     /* between them */
+    ptrdiff_t owed, step;
 } lookahead;
 
-/* While a window is being read, the next one is fetched from several places at once. A call covers one of a group's
- * `parts`. */
+/* A call covers one of a group's `parts`. */
 static inline void prefetch_part(lookahead *ahead, unsigned parts) {
-    ptrdiff_t window = ahead->window;
-    for (ahead->wanted += (ptrdiff_t)((size_t)ahead->step / parts); ahead->asked < ahead->wanted;
-         ahead->asked += 64 * PREFETCH_STREAMS) {
-        size_t within = (size_t)(ahead->asked & (window - 1));
-        ptrdiff_t start = (ahead->asked & -window) + window;
-        const void *base = start < 0 ? ahead->end : ahead->next_run;
+    for (ahead->owed += (ptrdiff_t)((size_t)ahead->step / parts); ahead->owed > 0;
+         ahead->owed -= 64 * PREFETCH_STREAMS) {
         for (size_t stream = 0; stream < PREFETCH_STREAMS; stream++)
-            prefetch(base, (size_t)start + within / PREFETCH_STREAMS + stream * ((size_t)window / PREFETCH_STREAMS));
+            prefetch(NULL, ahead->at + stream * ahead->spacing);
+        ahead->at += 64;
+        if (__builtin_expect(ahead->at < ahead->stop, 1)) continue;
+        ahead->at += (PREFETCH_STREAMS - 1) * ahead->spacing;
+        ahead->stop = ahead->at + ahead->spacing;
     }
+}
+
+/* `window` is a power of two. */
+static inline lookahead lookahead_from(const void *base, size_t offset, size_t step, size_t window) {
+    uintptr_t from = (uintptr_t)base + offset, rounded = ROUND_UP(from, 64 * PREFETCH_STREAMS);
+    size_t within = rounded & (window - 1), spacing = window / PREFETCH_STREAMS;
+    return (lookahead){.at = rounded - within + within / PREFETCH_STREAMS,
+                       .stop = rounded - within + spacing,
+                       .spacing = spacing,
+                       .owed = -(ptrdiff_t)(rounded - from),
+                       .step = (ptrdiff_t)step};
 }
 
 /* The window that suits this processor. On most, one stream of addresses does not fill the memory bus. Zen 5's own
@@ -58,7 +67,7 @@ typedef struct {
     const uint8_t *blocks;
     int groups, all_groups; /* of these columns, and of a token's inputs */
     int sweep_tokens;       /* the most to take at a time */
-    lookahead ahead;
+    lookahead ahead;        /* its step is the size of a group of the panel */
 } integer_panel;
 
 typedef struct {

@@ -81,65 +81,26 @@ void cpu_activate(backend *b, const op_activate *op) {
     cpu_run(b, activate_piece, op, op->n_rows * CEIL_DIV(op->cols, ACTIVATED_COLS));
 }
 
-static int count_panels(const op_matmul *op) {
-    int panels = 0;
-    for (int i = 0; i < op->n_matrices; i++) panels += panel_count(&op->matrices[i]);
-    return panels;
-}
-
-/* The matrices' panels are numbered one after another. */
-static const matrix *matrix_of_panel(const op_matmul *op, int *panel) {
-    const matrix *m = op->matrices;
-    while (*panel >= panel_count(m)) *panel -= panel_count(m++);
-    return m;
-}
-
-/* Where this thread will begin to read in the next matmul: in a gated one, either of its matrices. */
-static const void *next_weights(const cpu *c, int thread, bool up) {
-    const operation *op = c->next_matmul;
-    if (!op) return NULL;
-    if (op->kind == OP_GATED)
-        return panel_data(up && op->gated.up.data ? &op->gated.up : &op->gated.gate,
-                          thread_stretch(panel_count(&op->gated.gate), thread, c->base.threads));
-    int panel = thread_stretch(count_panels(&op->matmul), thread, c->base.threads);
-    const matrix *m = matrix_of_panel(&op->matmul, &panel);
-    return panel_data(m, panel);
-}
-
-/* The matrix's panels are the items from `first_item` on. A thread that helps with another's has a run of one. */
-static panel_in_run run_of(const cpu *c, const matrix *m, int first_item, int item, int n_items, int thread) {
-    int first = thread_stretch(n_items, thread, c->base.threads),
-        end = thread_stretch(n_items, thread + 1, c->base.threads);
-    if (item < first || item >= end) {
-        first = item;
-        end = item + 1;
-    }
-    panel_in_run run = {.matrix = m,
-                        .number = item - first_item,
-                        .first = MAX(first - first_item, 0),
-                        .end = MIN(end - first_item, panel_count(m))};
-    run.next_run = run.end < end - first_item ? (const void *)m[1].data : next_weights(c, thread, false);
-    return run;
-}
-
-static void matmul_panel(const void *job, int item, int thread) {
+static void matmul_panel(const void *job, int panel, int thread) {
     const cpu *c = ((const cpu_job *)job)->cpu;
     const op_matmul *op = ((const cpu_job *)job)->op;
-    int panel = item;
-    const matrix *m = matrix_of_panel(op, &panel);
+    int i = 0;
+    while (panel >= panel_count(&op->matrices[i])) panel -= panel_count(&op->matrices[i++]);
     panel_sums *sums = cpu_scratch(c, thread);
-    int count = matmul_rows(&op->in, op->n_bands), band = panel * op->n_bands / panel_count(m);
-    panel_matmul(c, sums, run_of(c, m, item - panel, item, count_panels(op), thread), &op->in, band * count, count);
-    panel_store(op->out[m - op->matrices], m, panel, sums, count, op->add);
+    int count = matmul_rows(&op->in, op->n_bands), band = panel * op->n_bands / panel_count(&op->matrices[i]);
+    panel_matmul(c, sums, &op->matrices[i], panel, &op->in, band * count, count);
+    panel_store(op->out[i], &op->matrices[i], panel, sums, count, op->add);
 }
 
-void cpu_matmul(backend *b, const op_matmul *op) { cpu_run(b, matmul_panel, op, count_panels(op)); }
+void cpu_matmul(backend *b, const op_matmul *op) {
+    int panels = 0;
+    for (int i = 0; i < op->n_matrices; i++) panels += panel_count(&op->matrices[i]);
+    cpu_run(b, matmul_panel, op, panels);
+}
 
 static void gated_panel(const void *job, int panel, int thread) {
     const cpu *c = ((const cpu_job *)job)->cpu;
-    const op_gated *op = ((const cpu_job *)job)->op;
-    panel_gated(c, cpu_scratch(c, thread), op, run_of(c, &op->gate, 0, panel, panel_count(&op->gate), thread),
-                next_weights(c, thread, true));
+    panel_gated(c, cpu_scratch(c, thread), ((const cpu_job *)job)->op, panel);
 }
 
 void cpu_gated(backend *b, const op_gated *op) { cpu_run(b, gated_panel, op, panel_count(&op->gate)); }

@@ -12,20 +12,12 @@ void quantize_token(const kernels *k, const activations *out, int token, const f
     k->quantize_inputs(groups + whole * TILE_TOKENS, padded, channel_scales ? channel_scales + done : NULL, 1);
 }
 
-/* For reading from `offset` within the panel on. A short run has narrower windows, since nothing fetches its first
- * unless the run before it did. */
-static lookahead look_ahead(const cpu *c, panel_in_run p, size_t panel_bytes, size_t offset, size_t step) {
-    size_t window = c->prefetch_window, distance = (size_t)c->base.tuning.prefetch_kib << 10;
-    for (; window > SINGLE_STREAM_WINDOW && window * 1 > panel_bytes * (size_t)(p.end - p.first); window /= 2)
-        distance /= 2;
-    const uint8_t *end = panel_data(p.matrix, p.end);
-    ptrdiff_t start = (ptrdiff_t)(offset + distance - window - panel_bytes * (size_t)(p.end - p.number));
-    return (lookahead){.asked = (start + 64 * PREFETCH_STREAMS - 1) & -(64 * PREFETCH_STREAMS),
-                       .wanted = start,
-                       .step = (ptrdiff_t)step,
-                       .window = (ptrdiff_t)window,
-                       .end = end,
-                       .next_run = p.next_run ? p.next_run : end};
+/* A thread fetches past the end of its part, which is much of a small matrix unless the window is narrower. */
+static lookahead just_ahead(const cpu *c, size_t matrix_bytes, const uint8_t *weights, size_t offset, size_t step) {
+    enum { SMALL_MATRIX = 1 << 20 };
+    int halvings = c->prefetch_window > SINGLE_STREAM_WINDOW && matrix_bytes < SMALL_MATRIX;
+    return lookahead_from(weights, offset + ((size_t)c->base.tuning.prefetch_kib << 10 >> halvings), step,
+                          c->prefetch_window >> halvings);
 }
 
 /* Puts up to TILE_COLS columns of a matrix that lies row by row into panel order. */
@@ -50,16 +42,18 @@ static void interleave_tile(const kernels *k, uint8_t *out, const matrix *m, int
     k->interleave(out, m->type, **joined, sizeof *joined, rows, cols);
 }
 
-static void integer_matmul(const cpu *c, panel_sums *out, panel_in_run p, const activations *in, int first, int count) {
-    const matrix *m = p.matrix;
+static void integer_matmul(const cpu *c, panel_sums *out, const matrix *m, int number, const activations *in, int first,
+                           int count) {
     int groups = CEIL_DIV(m->cols, GROUP_COLS);
-    size_t panel_bytes = matrix_row_bytes(m) * PANEL_ROWS, group_bytes = panel_bytes / (size_t)groups;
+    size_t panel_bytes = matrix_row_bytes(m) * PANEL_ROWS, group_bytes = (unsigned)panel_bytes / (unsigned)groups;
+    size_t all_bytes = panel_bytes * (size_t)panel_count(m);
+    const uint8_t *panel = (const uint8_t *)m->data + (size_t)number * panel_bytes;
     integer_panel w = {.type = m->type,
-                       .blocks = panel_data(m, p.number),
+                       .blocks = panel,
                        .groups = groups,
                        .all_groups = groups,
                        .sweep_tokens = c->base.tuning.tile_tokens,
-                       .ahead = look_ahead(c, p, panel_bytes, 0, group_bytes)};
+                       .ahead = just_ahead(c, all_bytes, panel, 0, group_bytes)};
     if (!m->by_rows) {
         c->k.matmul_integers(out, &w, groups_of(in, first), count);
         return;
@@ -69,22 +63,23 @@ static void integer_matmul(const cpu *c, panel_sums *out, panel_in_run p, const 
         w.blocks = interleaved;
         w.groups = MIN(TILE_COLS / GROUP_COLS, groups - done);
         /* Plain rows are read all at once, so it is the next panel that must be fetched. */
-        w.ahead = look_ahead(c, p, panel_bytes, panel_bytes + group_bytes * (size_t)done, group_bytes);
-        interleave_tile(&c->k, interleaved, m, p.number, done * GROUP_COLS, w.groups * GROUP_COLS);
+        w.ahead = just_ahead(c, all_bytes, panel, panel_bytes + group_bytes * (size_t)done, group_bytes);
+        interleave_tile(&c->k, interleaved, m, number, done * GROUP_COLS, w.groups * GROUP_COLS);
         c->k.matmul_integers(out, &w, groups_of(in, first) + done * TILE_TOKENS, count);
     }
 }
 
-void panel_matmul(const cpu *c, panel_sums *out, panel_in_run p, const activations *in, int first, int count) {
-    const matrix *m = p.matrix;
-    int panel = p.number, rows = panel_height(m, panel);
+void panel_matmul(const cpu *c, panel_sums *out, const matrix *m, int panel, const activations *in, int first,
+                  int count) {
+    int rows = panel_height(m, panel);
     int odd = -first & (TILE_TOKENS - 1); /* tokens before the next whole tile */
-    for (; odd && count > 1; odd--, count--) panel_matmul(c, out++, p, in, first++, 1);
+    for (; odd && count > 1; odd--, count--) panel_matmul(c, out++, m, panel, in, first++, 1);
     memset(out, 0, (size_t)count * sizeof *out);
     if (!weight_is_float(m->type)) {
-        integer_matmul(c, out, p, in, first, count);
+        integer_matmul(c, out, m, panel, in, first, count);
     } else {
-        float_panel w = {.type = m->type, .rows = rows, .cols = m->cols, .data = panel_data(m, panel)};
+        const uint8_t *weights = (const uint8_t *)m->data + matrix_row_bytes(m) * (uint64_t)(panel * PANEL_ROWS);
+        float_panel w = {.type = m->type, .rows = rows, .cols = m->cols, .data = weights, .block_scales = NULL};
         if (m->block_scales)
             w.block_scales = row_in(m->block_scales, panel * PANEL_ROWS / FP8_BLOCK, CEIL_DIV(m->cols, FP8_BLOCK));
         c->k.matmul_floats(out, &w, row_in(in->floats, first, in->cols), count);
@@ -104,14 +99,12 @@ void panel_store(buffer *out, const matrix *m, int panel, panel_sums *sums, int 
     }
 }
 
-void panel_gated(const cpu *c, panel_sums *scratch, const op_gated *op, panel_in_run panel, const void *next_up) {
+void panel_gated(const cpu *c, panel_sums *scratch, const op_gated *op, int panel) {
     int tokens = op->in.n_rows;
     panel_sums *gate = scratch, *up = gate + tokens;
-    panel_matmul(c, gate, panel, &op->in, 0, tokens);
+    panel_matmul(c, gate, &op->gate, panel, &op->in, 0, tokens);
     bool has_up = activation_has_up(op->activation);
-    panel.matrix = &op->up;
-    panel.next_run = next_up;
-    if (has_up) panel_matmul(c, up, panel, &op->in, 0, tokens);
+    if (has_up) panel_matmul(c, up, &op->up, panel, &op->in, 0, tokens);
     c->k.activate_all(op->activation, *gate, has_up ? *up : NULL, tokens * PANEL_ROWS);
-    panel_store(op->out, &op->gate, panel.number, gate, tokens, false);
+    panel_store(op->out, &op->gate, panel, gate, tokens, false);
 }

@@ -65,14 +65,7 @@ static void refine_logit(const void *job, int item, int thread) {
     const op_refine *op = ((const cpu_job *)job)->op;
     int each = MIN(REFINED_LOGITS, op->remainder.rows), row = item / each, token = shortlist_of(c, row)[item % each];
     panel_sums *sums = cpu_scratch(c, thread);
-    int panel = token / PANEL_ROWS, next = shortlist_of(c, row)[(item + 1) % each] / PANEL_ROWS;
-    panel_matmul(c, sums,
-                 (panel_in_run){.matrix = &op->remainder,
-                                .number = panel,
-                                .first = panel,
-                                .end = panel + 1,
-                                .next_run = panel_data(&op->remainder, next)},
-                 &op->in, row, 1);
+    panel_matmul(c, sums, &op->remainder, token / PANEL_ROWS, &op->in, row, 1);
     row_in(op->logits, row, op->remainder.rows)[token] += sums[0][token % PANEL_ROWS];
 }
 

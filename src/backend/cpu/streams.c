@@ -60,7 +60,7 @@ static void mix_tile(const void *job, int tile, int thread) {
     const op_mix_streams *op = ((const cpu_job *)job)->op;
     int first = tile * TILE_TOKENS, count = MIN(TILE_TOKENS, op->streams.n_rows - first);
     panel_sums *logits = cpu_scratch(c, thread);
-    panel_matmul(c, logits, lone_panel(&op->weights, 0), &op->streams, first, count);
+    panel_matmul(c, logits, &op->weights, 0, &op->streams, first, count);
     for (int i = 0; i < count; i++) mix_row(op, first + i, logits[i]);
 }
 

@@ -28,9 +28,10 @@ INLINE floats scale_of(weight_kind KIND, place p, const float *unpacked, int vec
     return field_half(rows_below(p, vector), col / KIND.block_cols * KIND.block_bytes + KIND.scale_at);
 }
 
-INLINE void finish_group(weight_kind KIND, float *out, floats sum, const float *offsets, const input_group *x) {
+INLINE void finish_group(weight_kind KIND, float *out, floats sum, floats scale, const float *offsets,
+                         const input_group *x) {
     const float *input_sums = KIND.span == 16 ? x->sums16 : x->sums32;
-    sum = f_fma(sum, f_all(x->scale), f_load(out));
+    sum = f_fma(sum, scale, f_load(out));
     EACH (span, !KIND.centred * GROUP_COLS / KIND.span)
         sum = f_negated_fma(f_load(offsets + span * PANEL_ROWS), f_all(input_sums[span]), sum);
     f_store(out, sum);
@@ -51,12 +52,13 @@ INLINE void add_group(int T, int V, weight_kind KIND, float *out, place p, const
         EACH (v, V) {
             floats scale = scale_of(KIND, p, scales, v, col + span * KIND.span);
             EACH (t, T) {
-                floats sum = f_from_ints(dots[t][v]);
+                floats sum = f_from_ints(dots[t][v]), last_scale = f_all(x[t].scale);
                 if (span) sum = f_fma(sum, scale, group[t * V + v]);
-                else sum *= scale;
+                else if (spans > 1) sum *= scale;
+                else last_scale *= scale;
                 IN_REGISTER(sum);
                 if (span + 1 < spans) group[t * V + v] = sum;
-                else finish_group(KIND, out + t * PANEL_ROWS + v * LANES, sum, offsets + v * LANES, &x[t]);
+                else finish_group(KIND, out + t * PANEL_ROWS + v * LANES, sum, last_scale, offsets + v * LANES, &x[t]);
             }
         }
     }
@@ -86,9 +88,10 @@ INLINE void sweep_of(int T, int V, weight_kind KIND, sweep *s) {
 /* Takes as many of the tokens as suit it, and at most MOST. Returns their number. Sizes that few passes have are left
  * to q4, for the sake of the compiler's time. */
 INLINE int sweep_some(int MOST, weight_kind KIND, sweep *s, int tokens) {
+    const int most_vectors = MOST == 1 ? 1 : KIND.period == GROUP_COLS ? PANEL_VECTORS : 2;
 #define SWEEP_IF(T)                                                                                                    \
     if ((T) <= MOST && tokens >= (T)) {                                                                                \
-        sweep_of(T, row_vectors(T), KIND, s);                                                                          \
+        sweep_of(T, MIN(row_vectors(T), most_vectors), KIND, s);                                                       \
         return T;                                                                                                      \
     }
     SWEEP_IF(8)
@@ -100,7 +103,7 @@ INLINE int sweep_some(int MOST, weight_kind KIND, sweep *s, int tokens) {
     SWEEP_IF(4)
     SWEEP_IF(3)
     SWEEP_IF(2)
-    sweep_of(1, MOST == 1 ? 1 : KIND.period == GROUP_COLS ? row_vectors(1) : 2, KIND, s);
+    sweep_of(1, MIN(row_vectors(1), most_vectors), KIND, s);
     return 1;
 }
 
@@ -209,15 +212,14 @@ static int next_sweep(int done, int tokens, int most) {
 static void matmul_integers(panel_sums *out, const integer_panel *w, const input_group *x, int tokens) {
     enum { TILE_GROUPS = TILE_COLS / GROUP_COLS };
     const type_functions *type = &functions_of[w->type];
-    const size_t tile_bytes = weight_matrix_bytes(w->type, PANEL_ROWS, TILE_COLS);
     const bool direct = tokens <= type->few_tokens, needs_tile = !direct || !type->plain_scales;
     const int most = MIN(w->sweep_tokens, direct ? type->most_tokens : WIDEST_SWEEP);
     weight_tile tile;
     /* All the sweeps share the fetching, which keeps the bus busy throughout. */
     sweep s = {.tile = &tile, .ahead = w->ahead};
-    s.ahead.step = CEIL_DIV(s.ahead.step, CEIL_DIV(tokens, most) + !direct);
+    if (tokens > most || !direct) s.ahead.step = CEIL_DIV(s.ahead.step, CEIL_DIV(tokens, most) + !direct);
     for (int g = 0; g < w->groups; g += s.groups) {
-        s.blocks = w->blocks + (size_t)(g / TILE_GROUPS) * tile_bytes;
+        s.blocks = w->blocks + g * w->ahead.step;
         s.groups = needs_tile || tokens > most ? MIN(TILE_GROUPS, w->groups - g) : w->groups;
         if (needs_tile) type->unpack_scales(&s);
         if (!direct) {

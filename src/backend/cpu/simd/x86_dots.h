@@ -42,7 +42,7 @@ INLINE ints nibbles(ints packed, int high) { return byte_bits(packed, 4 * high, 
 enum { WIDEST_SWEEP = MAX_DOTS / 2, WIDEST_Q4_SWEEP = MIN(WIDEST_SWEEP + 1, TILE_TOKENS) };
 
 /* How many vectors of rows go with T tokens. */
-INLINE int row_vectors(int T) { return T == 1 ? PANEL_VECTORS : 2; }
+INLINE int row_vectors(int T) { return T <= 2 ? PANEL_VECTORS : 2; }
 
 INLINE ints broadcast_inputs(const input_group *x, int col) {
     return i_all((int32_t)load_u32(x->codes + col % GROUP_COLS));
