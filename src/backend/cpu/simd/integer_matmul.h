@@ -77,7 +77,7 @@ INLINE void sweep_of(int T, int V, weight_kind KIND, sweep *s) {
             if (V < PANEL_VECTORS) OPAQUE(p.first); /* or GCC unrolls this all the same, beyond what CPUs cache */
             EACH (g, (int)groups) {
                 prefetch_part(&ahead, PANEL_VECTORS / (unsigned)V);
-                add_group(T, V, KIND, out + p.first, p, &tile->scale[col / (unsigned)KIND.span][p.first],
+                add_group(T, V, KIND, out + p.first, p, &tile->scale[col % TILE_COLS / (unsigned)KIND.span][p.first],
                           g * GROUP_COLS, x + g * TILE_TOKENS);
             }
         }
@@ -85,26 +85,19 @@ INLINE void sweep_of(int T, int V, weight_kind KIND, sweep *s) {
     s->ahead = ahead;
 }
 
-/* Takes as many of the tokens as suit it, and at most MOST. Returns their number. Sizes that few passes have are left
- * to q4, for the sake of the compiler's time. */
-INLINE int sweep_some(int MOST, weight_kind KIND, sweep *s, int tokens) {
+/* For up to MOST tokens. */
+INLINE void sweep_any(int MOST, weight_kind KIND, sweep *s, int tokens) {
     const int most_vectors = MOST == 1 ? 1 : KIND.period == GROUP_COLS ? PANEL_VECTORS : 2;
 #define SWEEP_IF(T)                                                                                                    \
-    if ((T) <= MOST && tokens >= (T)) {                                                                                \
-        sweep_of(T, MIN(row_vectors(T), most_vectors), KIND, s);                                                       \
-        return T;                                                                                                      \
-    }
-    SWEEP_IF(8)
-    if (KIND.codes == codes_q4) {
-        SWEEP_IF(7)
-        SWEEP_IF(6)
-        SWEEP_IF(5)
-    }
-    SWEEP_IF(4)
-    SWEEP_IF(3)
-    SWEEP_IF(2)
-    sweep_of(1, MIN(row_vectors(1), most_vectors), KIND, s);
-    return 1;
+    if ((T) <= MOST && tokens == (T)) sweep_of(T, MIN(row_vectors(T), most_vectors), KIND, s)
+    SWEEP_IF(1);
+    SWEEP_IF(2);
+    SWEEP_IF(3);
+    SWEEP_IF(4);
+    SWEEP_IF(5);
+    SWEEP_IF(6);
+    SWEEP_IF(7);
+    SWEEP_IF(8);
 }
 
 INLINE void unpack_scales(weight_kind KIND, scales_unpacker *UNPACK, const sweep *s) {
@@ -179,20 +172,20 @@ INLINE void unpack_codes(weight_kind KIND, sweep *s) {
     INLINE weight_kind name(int scale_at, int block_cols, int block_bytes, int period, codes_reader *codes) {          \
         return (weight_kind){BITS, SPAN, CENTRED, block_cols, block_bytes, period, scale_at, codes};                   \
     }                                                                                                                  \
-    static int sweep_##name(sweep *s, int tokens) {                                                                    \
-        return sweep_some(WIDEST_SWEEP, name(IN_TILE, GROUP_COLS, GROUP_COLS, GROUP_COLS, codes_tile), s, tokens);     \
+    static void sweep_##name(sweep *s, int tokens) {                                                                   \
+        sweep_any(WIDEST_SWEEP, name(IN_TILE, GROUP_COLS, GROUP_COLS, GROUP_COLS, codes_tile), s, tokens);             \
     }
 EACH_SUMMING(DEFINE_SUMMING)
 
 #define DEFINE_TYPE(TYPE, summing, codes, scales, scale_at, cols, bytes, period, most, few)                            \
     INLINE weight_kind kind_##TYPE(void) { return summing(scale_at, cols, bytes, period, codes); }                     \
-    static int sweep_##TYPE(sweep *s, int tokens) { return sweep_some(most, kind_##TYPE(), s, tokens); }               \
+    static void sweep_##TYPE(sweep *s, int tokens) { sweep_any(most, kind_##TYPE(), s, tokens); }                      \
     static void unpack_scales_##TYPE(const sweep *s) { unpack_scales(kind_##TYPE(), scales, s); }                      \
     static void unpack_codes_##TYPE(sweep *s) { unpack_codes(kind_##TYPE(), s); }
 EACH_INTEGER_TYPE(DEFINE_TYPE)
 
 typedef struct {
-    int (*sweep_blocks)(sweep *s, int tokens), (*sweep_tile)(sweep *s, int tokens);
+    void (*sweep_blocks)(sweep *s, int tokens), (*sweep_tile)(sweep *s, int tokens);
     void (*unpack_scales)(const sweep *s), (*unpack_codes)(sweep *s);
     bool plain_scales;
     int most_tokens, few_tokens;
@@ -226,10 +219,11 @@ static void matmul_integers(panel_sums *out, const integer_panel *w, const input
             type->unpack_codes(&s);
             s.blocks = **tile.codes;
         }
-        for (int t = 0; t < tokens;) {
+        for (int t = 0, count; t < tokens; t += count) {
             s.out = out + t;
             s.x = x + (t / TILE_TOKENS * w->all_groups + g) * TILE_TOKENS + t % TILE_TOKENS;
-            t += (direct ? type->sweep_blocks : type->sweep_tile)(&s, next_sweep(t, tokens, most));
+            count = next_sweep(t, tokens, most);
+            (direct ? type->sweep_blocks : type->sweep_tile)(&s, count);
         }
     }
 }
