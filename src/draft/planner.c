@@ -12,6 +12,7 @@
 
 enum { MOST_NODES = 64, MOST_QUERIES = 8 /* in a step */, KEPT_CANDIDATES = 8 };
 enum { FEWEST_ROUNDS = 8 };                               /* that teach something worth keeping */
+enum { ROUNDS_TO_REPAY = 16 };                            /* in a crowd, for a drafter that has to catch up */
 static const float LEAST_REACH = 0.01f, LEAST_SHARE = -6; /* the second is a logarithm */
 static const double PROBE_SHARE = 0.01; /* of the time, for finding out whether an idle drafter pays again */
 
@@ -219,10 +220,12 @@ static bool should_begin(plan *r, double promise) {
     planner *p = r->planner;
     const drafter *d = p->options.drafter;
     double cost = p->step_cost[FIRST_STEP], gain = yield_of(p, FIRST_STEP) * promise;
-    if (p->options.tree_size || gain > r->price * cost) return true;
     int behind = d->taps.count ? 0 : r->length - 1 - r->g->draft->sequence.length;
+    double catching_up = behind / (2 * model_slowest_backend(d->target)->free_rows); /* in steps */
+    double burden = r->limits.other_rows ? catching_up / ROUNDS_TO_REPAY : 0;
+    if (p->options.tree_size || gain > r->price * cost * (1 + burden)) return true;
     double uselessness = fmin(1, fmax(0, 1 - 4 * gain / (r->price * cost)));
-    cost *= 1 + uselessness * behind / (2 * model_slowest_backend(d->target)->free_rows);
+    cost *= 1 + uselessness * catching_up;
     if (promise < 0.05 || p->probe_savings < cost) return false;
     p->probe_savings -= cost;
     return true;

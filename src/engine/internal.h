@@ -44,7 +44,7 @@ struct job {
 /* One job's part in a pass. */
 typedef struct {
     job *job;
-    bool has_logits, speculating;
+    bool has_logits, speculating, puts_off_drafter;
     int length; /* of its sequence before the pass */
     int mark, first_row, first_output;
     int n_scored;       /* rows of the prompt whose outputs come before first_output */

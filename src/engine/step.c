@@ -43,9 +43,17 @@ static int rows_to_score(const plan *p, job *j) {
     return MIN(j->rows, unscored);
 }
 
+/* With more jobs than a pass has free rows, a small model seldom pays for reading their prompts. It can do so later. */
+static bool should_put_off_drafter(const engine *e) {
+    int count = 0;
+    for (const job *j = e->oldest; j; j = j->younger) count += !j->options.task;
+    return e->drafter && !e->drafter->taps.count && count > MAX(1, model_slowest_backend(e->model)->free_rows);
+}
+
 static void plan_pass(engine *e, plan *p) {
     *p = (plan){.planned_at = clock_seconds()};
     schedule_pass(e);
+    bool put_off = should_put_off_drafter(e);
     for (job *j = e->oldest; j; j = j->younger) {
         int n_scored = rows_to_score(p, j);
         if (!j->rows) continue;
@@ -56,6 +64,7 @@ static void plan_pass(engine *e, plan *p) {
         p->shares[p->n_jobs] = (share){.job = j,
                                        .has_logits = last,
                                        .speculating = decoding && e->planner,
+                                       .puts_off_drafter = put_off,
                                        .length = s->length,
                                        .mark = job_next_mark(j),
                                        .n_scored = n_scored};
@@ -202,7 +211,7 @@ static void walk_tree(engine *e, share *s, const token_tree *tree) {
     int length = s->length + n_rows; /* the sequence may have a later chunk too */
     drafter_accept(e->drafter, &j->draft, j->tokens.ids, length, rows, n_rows);
     if (s->speculating) planner_recycle(e->planner, &j->speculation, e->chooser.best + s->first_output);
-    else drafter_catch_up(e->drafter, &j->draft, j->tokens.ids, length, n_rows);
+    else if (!s->puts_off_drafter) drafter_catch_up(e->drafter, &j->draft, j->tokens.ids, length, n_rows);
     drafter_give_way(e->drafter, &j->draft, j->tokens.ids, length);
 }
 
