@@ -209,7 +209,7 @@ def test_a_miss_says_where_the_prompts_part(weft, hybrid):
 
 def test_a_cancelled_prefill_keeps_what_it_finished(weft, hybrid):
     body = {"messages": [user(prose(1, 150_000))], "stream": True}
-    with serve(weft, hybrid, "--ctx", 200_000, "--cache-dir", "none") as server:
+    with serve(weft, hybrid, "--ctx", 200_000, "--cache-dir", "none", "--device", "cpu") as server:
         for _ in range(2):
             connection = server.connect("/v1/chat/completions", body)
             connection.getresponse()
