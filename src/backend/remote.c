@@ -47,14 +47,15 @@ typedef struct {
     int rank;
     shared_files files;
     bytes out, in;
-    int n_owed;    /* answers to reads that nobody waits for yet */
-    bytes arrived; /* what such answers have brought */
+    int n_unsent, n_owed; /* orders with an answer: in `out`, and sent */
+    bytes arrived;        /* what the answers to device_read_later have brought */
     weft_error failure;
 } remote;
 
 static void flush(remote *r) {
     if (r->out.failed && !r->failure.code) (void)FAIL_MEMORY(&r->failure);
-    if (r->out.length && !r->failure.code) r->courier->send(r->rank, &r->out, &r->failure);
+    if (r->out.length && !r->failure.code && r->courier->send(r->rank, &r->out, &r->failure)) r->n_owed += r->n_unsent;
+    r->n_unsent = 0;
     bytes_free(&r->out);
 }
 
@@ -74,19 +75,23 @@ static void tell(remote *r, order o, const void *payload) {
 static answer next_answer(remote *r) {
     answer a = {0};
     flush(r);
-    if (!r->failure.code && r->courier->receive(r->rank, &r->in, &r->failure)) memcpy(&a, r->in.data, sizeof a);
+    if (!r->failure.code && r->courier->receive(r->rank, &r->in, &r->failure)) {
+        memcpy(&a, r->in.data, sizeof a);
+        r->n_owed--;
+    }
     if (a.failure.code) r->failure = a.failure;
     return r->failure.code ? (answer){0} : a;
 }
 
 static void receive_owed(remote *r) {
-    r->n_owed--;
     next_answer(r);
     if (!r->failure.code) bytes_append(&r->arrived, r->in.data + sizeof(answer), r->in.length - sizeof(answer));
 }
 
 static answer await_answer(remote *r) {
-    while (r->n_owed) receive_owed(r);
+    r->n_unsent++;
+    flush(r);
+    while (r->n_owed > 1 && !r->failure.code) receive_owed(r);
     return next_answer(r);
 }
 
@@ -95,11 +100,11 @@ static answer ask(remote *r, order o, const void *payload) {
     return await_answer(r);
 }
 
-/* A far side that has only failed to compute must still hear this. */
+/* A far side that has only failed to compute must still hear this, and be rid of its answers. */
 static void destroy(backend *b) {
     remote *r = (remote *)b;
     flush(r);
-    while (r->n_owed) receive_owed(r);
+    while (r->n_owed && r->courier->receive(r->rank, &r->in, NULL)) r->n_owed--;
     r->failure.code = WEFT_OK;
     tell(r, (order){.verb = CLOSE}, NULL);
     flush(r);
@@ -237,7 +242,7 @@ void device_read_later(device *d, buffer *from, uint64_t size) {
         return;
     }
     tell(r, reading, NULL);
-    r->n_owed++;
+    r->n_unsent++;
 }
 
 /* A remote device has none here: it reads in the order of its work, and sends each answer at once. */
@@ -254,7 +259,7 @@ bool device_secure_reads(device *d, weft_error *err) {
 bool device_deliver(device *to_device, buffer *to, device *from_device, uint64_t size, weft_error *err) {
     remote *r = remote_of(from_device);
     bytes *arrived = r ? &r->arrived : &from_device->arrived;
-    if (r && !arrived->length && r->n_owed) receive_owed(r);
+    if (r && !arrived->length) receive_owed(r);
     if (r && r->failure.code) return FAIL(err, r->failure.code, "%s", r->failure.message);
     if (!arrived->length && !device_secure_reads(from_device, err)) return false;
     if (arrived->failed) return FAIL_MEMORY(err);

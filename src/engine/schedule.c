@@ -60,7 +60,7 @@ static bool evict_for(engine *e, const sequence *s) {
 }
 
 /* Finds pages for the job, at the cost of the cache and then of the youngest jobs. Those compute their tokens again
- * later, which gives the same bits. The oldest job always fits. */
+ * later, which gives the same bits. The oldest job always fits, once the others' passes have finished. */
 static bool make_room(engine *e, job *j) {
     int count = (int)j->tokens.count, with_drafts = count + PAGE_TOKENS;
     const sequence *draft = &j->draft.sequence;

@@ -26,7 +26,6 @@ static bool retire_finished(engine *e) {
     bool any = false;
     for (job *j = e->oldest; j; j = j->younger) {
         if (j->in_flight) continue;
-        if (j->error.code) job_forget(e, j);
         if (is_prefilled(j)) j->totals.prompt_done = j->n_prompt;
         else if (!j->cancelled) continue;
         retire(e, j, j->cancelled ? WEFT_FINISH_CANCELLED : WEFT_FINISH_LENGTH);
@@ -63,7 +62,7 @@ static void plan_pass(engine *e, plan *p) {
         bool decoding = last && j->rows == 1 && j->totals.prompt_done == j->n_prompt;
         p->shares[p->n_jobs] = (share){.job = j,
                                        .has_logits = last,
-                                       .speculating = decoding && e->planner,
+                                       .speculating = decoding && e->planner && !j->in_flight,
                                        .puts_off_drafter = put_off,
                                        .length = s->length,
                                        .mark = job_next_mark(j),
@@ -345,6 +344,7 @@ static void finish_pass(engine *e, plan *p) {
         if (p->failure.code && !j->error.code) j->error = p->failure;
         if (j->error.code) {
             j->cancelled = true;
+            if (!j->in_flight) job_forget(e, j);
             continue;
         }
         pthread_mutex_unlock(&e->lock);

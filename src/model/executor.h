@@ -148,7 +148,7 @@ bool executor_finish(executor *x, const pass *p, weft_error *err);
 static inline buffer *executor_logits(const executor *x) { return x->scratch.logits; }
 
 /* Makes the path down to `draft` (-1: no draft token) part of the sequence. If the model has fixed-size state, draft
- * tokens last only until the next pass, unless that pass and the one before hold this sequence alone. */
+ * tokens last only until a pass takes their numbers, unless that pass and the one before hold this sequence alone. */
 void executor_commit(executor *x, sequence *s, int draft);
 
 /* Waits for all passes. Fails, for good, once the device has failed or an expert could not be read. */
