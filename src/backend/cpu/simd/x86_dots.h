@@ -77,8 +77,8 @@ INLINE void span_dots(int T, int V, weight_kind KIND, dot_sums totals, place p, 
     }
     const int run = WIDE_DOTS || KIND.centred ? KIND.span : MIN(KIND.span, 512 >> KIND.bits);
     dot_sums dots;
-    EACH (t, T * KIND.centred) {
-        ints start = i_all(start_of(KIND, &x[t], col % GROUP_COLS));
+    EACH (t, T) {
+        ints start = i_all(KIND.centred ? start_of(KIND, &x[t], col % GROUP_COLS) : 0);
         EACH (v, V) dots[t][v] = KIND.bits > 4 ? dot_left(start, KIND.bits - 4) : start;
     }
     EACH (part, KIND.span / 8) {
