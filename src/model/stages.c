@@ -48,6 +48,7 @@ static uint64_t residual_bytes(const executor *x, int n_rows) {
 }
 
 bool stages_prepare(executor *x, const pass *p, weft_error *err) {
+    if (!device_secure_reads(x->device, err)) return false;
     for (executor *s = x; s; s = s->next) {
         const model *m = s->model;
         if (!s->kept && !(s->kept = arena_alloc(&s->memory, (size_t)m->shape.n_layers, sizeof(buffer *))))
@@ -57,7 +58,7 @@ bool stages_prepare(executor *x, const pass *p, weft_error *err) {
                 !(s->kept[i] = buffer_set_allocate(&s->buffers, residual_bytes(s, s->max_rows), err)))
                 return false;
     }
-    return device_secure_reads(x->device, err);
+    return true;
 }
 
 static bool run_stage(executor *s, const batch *b, const pass *p, weft_error *err) {

@@ -81,7 +81,7 @@ INLINE void half_tile(int T, int V, int SIZE, const half_matmul *p, int row, int
         EACH (v, V) sums[t][v] = f_load(c + t * p->c_stride + v * LANES);
     const uint8_t *b = (const uint8_t *)p->b + SIZE * col;
     const size_t next_step = row ? 0 : (size_t)p->next_step;
-    size_t read = (size_t)(SIZE * col * p->depth);
+    size_t read = (size_t)SIZE * (size_t)col * (size_t)p->depth;
     for (int k = 0; k < p->depth; k++, b += SIZE * p->width, read += (size_t)(V * LANES * SIZE)) {
         floats values[STRIP_VECTORS];
         if (next_step && read % (64 * PREFETCH_STREAMS) == 0)
