@@ -9,6 +9,9 @@
 #ifdef WEFT_SANITIZED /* unrolled, the checks take minutes to compile */
 #define UNROLL
 #define NO_UNROLL
+#ifndef __clang__ /* GCC then cannot tell that a loop's first turn sets what the later ones read */
+#pragma GCC diagnostic ignored "-Wmaybe-uninitialized"
+#endif
 #else
 #define UNROLL ALWAYS_UNROLL
 #define NO_UNROLL _Pragma("GCC unroll 1")
