@@ -264,8 +264,7 @@ bool device_deliver(device *to_device, buffer *to, device *from_device, uint64_t
     if (!arrived->length && !device_secure_reads(from_device, err)) return false;
     if (arrived->failed) return FAIL_MEMORY(err);
     device_write(to_device, to, arrived->data, size);
-    memmove(arrived->data, arrived->data + size, arrived->length - size);
-    bytes_truncate(arrived, arrived->length - size);
+    bytes_drop_front(arrived, size);
     return true;
 }
 

@@ -50,6 +50,12 @@ void bytes_truncate(bytes *b, size_t length) {
     if (length < b->length) b->data[b->length = length] = 0;
 }
 
+void bytes_drop_front(bytes *b, size_t size) {
+    if (!size) return;
+    memmove(b->data, b->data + size, b->length - size);
+    bytes_truncate(b, b->length - size);
+}
+
 void bytes_free(bytes *b) {
     free(b->data);
     *b = (bytes){0};

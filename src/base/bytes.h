@@ -15,6 +15,7 @@ void bytes_append(bytes *b, const void *data, size_t size);
 void bytes_append_text(bytes *b, const char *text);
 void bytes_printf(bytes *b, const char *format, ...) __attribute__((format(printf, 2, 3)));
 void bytes_truncate(bytes *b, size_t length);
+void bytes_drop_front(bytes *b, size_t size);
 void bytes_free(bytes *b);
 
 /* The contents as a string, even before the first append. */

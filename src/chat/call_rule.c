@@ -331,10 +331,7 @@ void call_rule_drop(call_rule *r) {
 static size_t watch(call_rule *r, const char *text, size_t length) {
     enum { KEPT = 2 * MAX_TAG_NAME };
     bytes *recent = &r->recent;
-    if (recent->length > 2 * (size_t)KEPT) {
-        memmove(recent->data, recent->data + recent->length - KEPT, KEPT);
-        bytes_truncate(recent, KEPT);
-    }
+    if (recent->length > 2 * (size_t)KEPT) bytes_drop_front(recent, recent->length - KEPT);
     for (size_t taken = 1; r->schemas->any_strict && taken <= length; taken++) {
         bytes_append(recent, text + taken - 1, 1);
         for (size_t i = 0; i < json_count(r->schemas->tools); i++) {

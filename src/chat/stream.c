@@ -25,8 +25,7 @@ static void release(text_stream *s, size_t keep, bool more_may_come, bytes *out)
         utf8_append(out, code);
         done += n;
     }
-    if (done) memmove(held->data, held->data + done, held->length - done);
-    bytes_truncate(held, held->length - done);
+    bytes_drop_front(held, done);
     out->failed |= held->failed;
 }
 

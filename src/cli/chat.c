@@ -31,8 +31,8 @@ static bool awaits_quotes(bytes *turn) {
     if (!starts_with(bytes_text(turn), QUOTES)) return false;
     if (!strstr(turn->data + size, QUOTES)) return true;
     if (turn->length < 2 * size || !ends_with(turn->data, QUOTES)) return false;
-    memmove(turn->data, turn->data + size, turn->length - size);
-    bytes_truncate(turn, turn->length - 2 * size);
+    bytes_truncate(turn, turn->length - size);
+    bytes_drop_front(turn, size);
     return false;
 }
 

@@ -67,8 +67,7 @@ static bool finish_deliveries(int rank, size_t most, weft_error *err) {
         MPI_Test(&oldest->request, &done, MPI_STATUS_IGNORE);
         if (done) {
             bytes_free(&oldest->message);
-            memmove(oldest, oldest + 1, list->length - sizeof *oldest);
-            bytes_truncate(list, list->length - sizeof *oldest);
+            bytes_drop_front(list, sizeof *oldest);
         } else if (list->length / sizeof *oldest <= most) break;
         else if (!pause_briefly(err)) return false;
     }

@@ -60,16 +60,17 @@ static void plan_pass(engine *e, plan *p) {
         sequence *s = &j->sequence;
         bool last = s->length + j->rows == (int)j->tokens.count && !j->options.task;
         bool decoding = last && j->rows == 1 && j->totals.prompt_done == j->n_prompt;
+        int mark = job_next_mark(j);
         p->shares[p->n_jobs] = (share){.job = j,
                                        .has_logits = last,
                                        .speculating = decoding && e->planner && !j->in_flight,
                                        .puts_off_drafter = put_off,
                                        .length = s->length,
-                                       .mark = job_next_mark(j),
+                                       .mark = mark,
                                        .n_scored = n_scored};
         int end = s->length + j->rows;
         j->in_flight++;
-        j->awaited = n_scored || end == (int)j->tokens.count || end == job_next_mark(j);
+        j->awaited = n_scored || end == (int)j->tokens.count || end == mark;
         p->images[p->n_jobs] = job_tree_image(e, j);
         p->trees[p->n_jobs++] =
             (token_tree){.sequence = s, .tokens = j->tokens.ids + s->length, .n_committing = j->rows};

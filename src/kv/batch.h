@@ -29,7 +29,8 @@ batch batch_write(batch_writer *w, const token_tree *trees, int n_trees, int fir
  * last of those tokens. */
 batch batch_write_readers(batch_writer *w, const sequence *s, const int32_t *tokens, int count);
 
-/* Layers with fixed-size state keep the draft tokens of the last batch only. */
+/* Layers with fixed-size state keep the draft tokens of the last batch only, unless a pipeline gives each of its
+ * batches numbers of its own, which this does not know of. */
 static inline bool drafts_are_kept(const batch_writer *w, const sequence *s) {
     return sequence_can_rewind(s) || s->draft_batch == w->n_batches;
 }

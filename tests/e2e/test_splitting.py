@@ -105,7 +105,7 @@ def test_the_placement_is_shown_and_bad_ones_are_refused(weft, tiny):
 
 @needs_mpi
 @pytest.mark.heavy
-@pytest.mark.parametrize(("name", "count"), [("mini", 2), ("qwen35-moe", 3), ("gpt-oss-mxfp4", 2)])
+@pytest.mark.parametrize(("name", "count"), [("mini", 2), ("mini", 3), ("qwen35-moe", 3), ("gpt-oss-mxfp4", 2)])
 def test_ranks_change_no_bit(weft, tiny, tmp_path, name, count):
     model = MINI / "target" if name == "mini" else tiny(name)
     options = ("--draft", f"{MINI}/dflash,{MINI}/weaver") if name == "mini" else ("--tree", 6)

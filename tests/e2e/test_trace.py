@@ -2,8 +2,8 @@
 
 import json
 import re
-from pathlib import Path
 
+import mini
 import pytest
 from serving import serve
 
@@ -36,8 +36,7 @@ def test_a_trace_nests_and_counts_the_bytes_of_a_pass(weft, tiny, tmp_path, name
 
 
 def test_a_profile_covers_the_drafter(weft):
-    mini = Path(__file__).parents[1] / "fixtures/mini"
-    said = weft("run", mini / "target", "def f(", "--raw", "--draft", mini / "dflash", "--max-tokens", 9, "--profile")
+    said = weft("run", mini.TARGET, "def f(", "--raw", "--draft", mini.DFLASH, "--max-tokens", 9, "--profile")
     assert re.search(r"^draft +[1-9]", said.stderr, re.M)
 
 

@@ -1,8 +1,8 @@
 /* Matmuls of integer weights and int8 inputs. A lane is a row of the panel, and inputs are broadcast, so no sum ever
  * crosses lanes. T (tokens) and V (vectors of rows) are constants wherever these functions are inlined.
  *
- * A sweep takes a few tokens over up to TILE_COLS columns. If there are few sweeps, each reads the codes from the
- * blocks. If there are many, the codes are first unpacked into a tile. The bits are the same. */
+ * A sweep takes a few tokens over a run of columns. If there are few sweeps, each reads the codes from the blocks.
+ * If there are many, the codes of TILE_COLS columns are first unpacked into a tile. The bits are the same. */
 #pragma once
 
 #include "backend/cpu/simd/unpack.h"
